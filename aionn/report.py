@@ -1,0 +1,62 @@
+"""What an execution gave, and what happened on the way."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from aionn.errors import ResultCode
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """One try of one step on one device. `step` is None for a run of the whole model on the CPU."""
+
+    step: int | None
+    device: str
+    code: ResultCode
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Report:
+    """The account of one execution. Times are seconds, summed over its attempts."""
+
+    attempts: tuple[Attempt, ...] = ()
+    fell_back: bool = False
+    fenced: bool = False
+    batch_size: int = 1
+    inline: bool = False
+    queued_time: float = 0.0
+    driver_time: float = 0.0
+    device_time: float | None = None
+    total_time: float = 0.0
+
+
+class Outputs(Mapping[str, Any]):
+    """A model's results by name, in the model's order."""
+
+    __slots__ = ("_report", "_values")
+
+    def __init__(self, values: dict[str, Any], report: Report) -> None:
+        self._values = values
+        self._report = report
+
+    @property
+    def report(self) -> Report:
+        return self._report
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return self._values[name]
+        except KeyError:
+            raise KeyError(f"no output {name!r}: the model's outputs are {list(self._values)}") from None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return f"Outputs({self._values!r})"
