@@ -1,0 +1,134 @@
+"""The `cpu` device: ONNX Runtime, with the threading that suits the load of the moment."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Mapping
+from time import perf_counter
+from typing import Any
+
+from aionn import process
+from aionn.devices.contract import Device, Program, RunContext
+from aionn.devices.ort_runtime import QUIET, load_error, ort, run_error
+from aionn.devices.ort_values import make_runner
+from aionn.errors import AionnError
+from aionn.graph import Graph
+
+Runner = Callable[[Mapping[str, Any], Any], dict[str, Any]]
+
+# A model with fewer weights starts without a thread pool, and gets one if its runs turn out long.
+_POOL_WORTHY_BYTES = 256 << 10
+# The other session is built once runs of at least this length, adding up to this much, have wanted it.
+_LONG_RUN = 0.0003
+_PATIENCE = 0.1
+# It holds the weights a second time, so a model above this share of the memory does without.
+_MEMORY_SHARE = 1 / 16
+
+
+class CpuDevice(Device):
+    name = "cpu"
+
+    def __init__(self, threads: int) -> None:
+        self.workers = threads
+
+    def prepare(self, graph: Graph) -> CpuProgram:
+        return CpuProgram(graph, self.workers)
+
+
+class CpuProgram(Program):
+    """One caller is fastest with all threads in one run, and many with parallel one-thread runs.
+
+    A session's thread count is fixed, so that takes two sessions. Loading builds one; the other is
+    built in the background, and only if runs keep asking for it.
+    """
+
+    def __init__(self, graph: Graph, threads: int) -> None:
+        self._graph = graph
+        self._threads = threads
+        self._quiet = _run_options()
+        self._closed = False
+        self._building: Any = None
+        self._builder: threading.Thread | None = None
+        self._may_build = threading.Lock()
+        self._wanted_for = 0.0
+        self._runners: dict[bool, Runner] = {}
+        process.watch(self)
+        pooled = threads > 1 and graph.weight_bytes >= _POOL_WORTHY_BYTES
+        self._first = self._runners[pooled] = self._build(pooled)
+
+    def run(self, inputs: Mapping[str, Any], context: RunContext) -> dict[str, Any]:
+        # Fresh options for each run, because the terminate flag stays set.
+        options = _run_options()
+        context.on_cancel(lambda: setattr(options, "terminate", True))
+        pooled = context.threads > 1 and self._threads > 1
+        try:
+            if (runner := self._runners.get(pooled)) is not None:
+                return runner(inputs, options)
+            began = perf_counter()
+            outputs = self._first(inputs, options)
+        except AionnError:
+            raise
+        except Exception as error:
+            raise run_error(error) from error
+        self._note_wanted(pooled, perf_counter() - began)
+        return outputs
+
+    def run_uninterrupted(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The shortest way, for runs that are too brief to cancel. Raises the runtime's own errors."""
+        return self._first(inputs, self._quiet)
+
+    def close(self) -> None:
+        self.before_exit()(None)
+        self._runners.clear()
+        del self._first
+
+    def after_fork(self) -> None:
+        self._builder = None
+
+    def before_exit(self) -> Callable[[float | None], object]:
+        self._closed = True
+        if (options := self._building) is not None:
+            options.set_load_cancellation_flag(True)
+        return self._builder.join if self._builder is not None else lambda _timeout: None
+
+    def _note_wanted(self, pooled: bool, seconds: float) -> None:
+        if seconds < _LONG_RUN:
+            return
+        self._wanted_for += seconds
+        # The lock is never released: there is one try, by one of the workers that get here together.
+        if self._wanted_for > _PATIENCE and self._may_build.acquire(blocking=False):
+            builder = threading.Thread(target=self._add, args=(pooled,), name="aionn-tune", daemon=True)
+            with contextlib.suppress(RuntimeError):
+                builder.start()
+                self._builder = builder
+
+    def _add(self, pooled: bool) -> None:
+        if self._graph.weight_bytes <= process.usable_memory() * _MEMORY_SHARE:
+            # The first session goes on serving if the file has changed or memory is short.
+            with contextlib.suppress(AionnError, OSError):
+                self._runners[pooled] = self._build(pooled)
+                process.return_free_memory()
+
+    def _build(self, pooled: bool) -> Runner:
+        options = self._building = ort.SessionOptions()
+        options.set_load_cancellation_flag(self._closed)
+        options.log_severity_level = QUIET
+        options.intra_op_num_threads = self._threads if pooled else 1
+        # Spin between the nodes of a run, but not after it: the cores may be another model's by then.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.add_session_config_entry("session.load_model_format", "ONNX")
+        with self._graph.open() as model:
+            try:
+                session = ort.InferenceSession(
+                    model, options, providers=["CPUExecutionProvider"], enable_fallback=False
+                )
+            except Exception as error:
+                raise load_error(error, self._graph.name) from error
+        return make_runner(session, self._graph.inputs, self._graph.outputs)
+
+
+def _run_options() -> Any:
+    options = ort.RunOptions()
+    options.log_severity_level = QUIET
+    return options

@@ -1,0 +1,54 @@
+"""ONNX Runtime, imported with its telemetry off, and the meaning of its errors."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from aionn.errors import AionnError, BadDataError, OpFailedError, OutOfMemoryError
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import onnxruntime as ort
+
+__all__ = ["QUIET", "load_error", "ort", "run_error"]
+
+# For an application that imported it before us.
+ort.disable_telemetry_events()
+
+# Failures reach the caller as exceptions, so the runtime need not print them too.
+QUIET = 4
+
+_OUT_OF_MEMORY = re.compile(r"Failed to allocate|bad_alloc|bad allocation|Available memory of")
+_NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:|Non-zero status code returned ")
+_SOURCE_LOCATION = re.compile(r"\S+\.(?:cc|cpp|h):\d+ (?:[^\n]*?\)(?: const)?(?: \[with [^\]]*\])? )?")
+
+
+def _reason(error: Exception) -> str:
+    return " ".join(_SOURCE_LOCATION.sub("", _NOISE.sub("", str(error))).split())
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)) is not None
+
+
+def run_error(error: Exception) -> AionnError:
+    """Its exception classes do not tell bad input from a fault, so this reads the message too."""
+    if _is_out_of_memory(error):
+        return OutOfMemoryError(f"ONNX Runtime ran out of memory: {_reason(error)}")
+    kind = type(error).__name__
+    refused_by_a_node = kind in ("Fail", "RuntimeException") and "terminate flag" not in str(error)
+    if kind == "InvalidArgument" or refused_by_a_node:
+        return BadDataError(f"the model refused its inputs: {_reason(error)}")
+    return OpFailedError(f"ONNX Runtime failed: {_reason(error)}")
+
+
+def load_error(error: Exception, model: str) -> AionnError:
+    if _is_out_of_memory(error):
+        return OutOfMemoryError(f"ONNX Runtime ran out of memory while loading {model}: {_reason(error)}")
+    if locale := re.search(r"construct locale with name:([\w.@-]+)", str(error)):
+        return BadDataError(
+            f"{model} normalises text with the locale {locale[1]}, which this machine lacks. "
+            f"Install it (on Debian: the `locales` package, then `locale-gen {locale[1]}`)."
+        )
+    return BadDataError(f"ONNX Runtime cannot load {model}: {_reason(error)}")

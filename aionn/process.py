@@ -1,0 +1,105 @@
+"""What the host process offers, and the two moments that threads do not survive: fork and exit."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import math
+import os
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Protocol
+
+# A kernel cannot be interrupted, and exit does not wait for a long one.
+_EXIT_GRACE = 1.0
+
+
+class ThreadOwner(Protocol):
+    def after_fork(self) -> None:
+        """Called in the child, where none of the owner's threads exist and its locks may be held."""
+
+    def before_exit(self) -> Callable[[float], object]:
+        """Tell all work to stop, and return a function that waits for that, for so many seconds."""
+
+
+_owners: weakref.WeakSet[ThreadOwner] = weakref.WeakSet()
+
+
+def watch(owner: ThreadOwner) -> None:
+    _owners.add(owner)
+
+
+def _after_fork() -> None:
+    for owner in list(_owners):
+        # Never free it in the child: deleting a session joins threads that only the parent has.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+        owner.after_fork()
+    _owners.clear()
+
+
+@atexit.register
+def _before_exit() -> None:
+    # A daemon thread that comes back from native code during finalization aborts the process.
+    waits = [owner.before_exit() for owner in list(_owners)]
+    deadline = time.monotonic() + _EXIT_GRACE
+    for wait in waits:
+        wait(max(0.0, deadline - time.monotonic()))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores that this process may use, by its CPU affinity and the quotas of its cgroups."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for folder in _cgroup_folders(root, "cpu"):
+        limit = _numbers(folder / "cpu.max") or (
+            _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
+        )
+        if len(limit) == 2 and min(limit) > 0:
+            cores = min(cores, math.ceil(limit[0] / limit[1]))
+    return cores
+
+
+def usable_memory(root: Path = Path("/")) -> int:
+    """The bytes of memory that this process may use, or 8 GiB where the system does not say."""
+    try:
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError, OSError):
+        total = 8 << 30
+    for folder in _cgroup_folders(root, "memory"):
+        total = min([total, *_numbers(folder / "memory.max"), *_numbers(folder / "memory.limit_in_bytes")])
+    return total
+
+
+def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup and all above it, in either version of the hierarchy."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            path = Path(group.lstrip("/"))
+            for level in (path, *path.parents):
+                yield root / "sys/fs/cgroup" / controllers / level
+
+
+def _numbers(file: Path) -> list[int]:
+    try:
+        return [int(word) for word in file.read_text().split()]
+    except (OSError, ValueError):  # No such file, or "max".
+        return []
+
+
+def return_free_memory() -> None:
+    """Hand freed heap pages back to the system, which glibc does not do by itself."""
+    if sys.platform == "linux":
+        with contextlib.suppress(AttributeError, OSError):
+            ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,75 @@
+"""Timers on a thread of their own, so that deadlines hold while the event loop is busy or gone."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+import threading
+from collections.abc import Callable
+from time import perf_counter
+
+from aionn.scheduling.lane import IDLE_SECONDS, start_thread
+
+Timer = int
+
+
+class Clock:
+    """Calls functions at given `perf_counter` times. They must not block."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition(threading.Lock())
+        self._ids = itertools.count()
+        self._callbacks: dict[Timer, Callable[[], object]] = {}
+        self._heap: list[tuple[float, Timer]] = []
+        self._wakes_at = math.inf
+        self._thread: threading.Thread | None = None
+        self._closed = False
+
+    def call_at(self, when: float, callback: Callable[[], object]) -> Timer:
+        with self._changed:
+            if self._thread is None:
+                self._thread = start_thread("aionn-clock", self._serve)
+            if len(self._heap) > 2 * len(self._callbacks) + 256:
+                self._heap = [entry for entry in self._heap if entry[1] in self._callbacks]
+                heapq.heapify(self._heap)
+            timer = next(self._ids)
+            self._callbacks[timer] = callback
+            heapq.heappush(self._heap, (when, timer))
+            if when < self._wakes_at:
+                self._wakes_at = when
+                self._changed.notify()
+        return timer
+
+    def cancel(self, timer: Timer) -> None:
+        self._callbacks.pop(timer, None)
+
+    def close(self) -> None:
+        """End the thread, once no timer is left."""
+        with self._changed:
+            self._closed = True
+            thread = self._thread
+            self._changed.notify()
+        if thread is not None and not self._callbacks:
+            thread.join()
+
+    def _serve(self) -> None:
+        while (callback := self._next_due()) is not None:
+            callback()
+            del callback  # Or it would keep its call's inputs alive through the next sleep.
+
+    def _next_due(self) -> Callable[[], object] | None:
+        idle = False
+        with self._changed:
+            while True:
+                now = perf_counter()
+                while self._heap and (self._heap[0][0] <= now or self._heap[0][1] not in self._callbacks):
+                    callback = self._callbacks.pop(heapq.heappop(self._heap)[1], None)
+                    if callback is not None:
+                        return callback
+                if not self._heap and (idle or self._closed):
+                    self._thread = None
+                    return None
+                self._wakes_at = min(self._heap[0][0] if self._heap else math.inf, now + IDLE_SECONDS)
+                had_timers = bool(self._heap)
+                idle = not self._changed.wait(self._wakes_at - now) and not had_timers
