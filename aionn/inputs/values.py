@@ -1,0 +1,176 @@
+"""The two passes over an input: its type and shape before queueing, and its values when it is read."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from aionn.errors import BadDataError
+from aionn.inputs.arrays import ROW_TYPES, check_row_lengths, first_entry, not_a_tensor, read_tensor
+from aionn.inputs.casts import DType, check_cast
+from aionn.inputs.describe import UnfitError, show, show_type
+from aionn.inputs.foreign import declared_shape, is_array_like
+from aionn.inputs.scalars import SCALAR_TYPES
+from aionn.tensors import Shape, TensorSpec, shape_fits, shape_text
+
+T = TypeVar("T")
+
+_ROWS_CHECKED = 32
+_UNKNOWN_COST = 1 << 24  # An array-like that does not state its shape may be of any size.
+_COLUMN_COST = 1 << 10  # Fetching one column of a table takes as long as converting many elements.
+
+_fits = functools.lru_cache(maxsize=4096)(shape_fits)
+
+
+def check_value(spec: TensorSpec, value: Any) -> int:
+    """Check type and shape without reading the values, which may not be there yet.
+
+    Returns roughly how many elements `read_value` will convert: 0 when `value` is usable as it is.
+    """
+    if _is_ready(spec, value):
+        return 0
+    try:
+        return _check(spec, value)
+    except UnfitError as unfit:
+        raise _bad_data(spec, unfit) from unfit.__cause__
+
+
+def read_value(spec: TensorSpec, value: Any) -> Any:
+    """Check `value` in full, and return it in the form that drivers take. It is never modified.
+
+    A tensor becomes a plain, aligned, C-contiguous array of `spec.dtype` (itself, if it is one),
+    a sequence a list, a map a dict, and an empty optional None.
+    """
+    if _is_ready(spec, value):
+        return value
+    try:
+        return _read(spec, value)
+    except UnfitError as unfit:
+        raise _bad_data(spec, unfit) from unfit.__cause__
+
+
+def _is_ready(spec: TensorSpec, value: Any) -> bool:
+    if type(value) is not np.ndarray or spec.kind != "tensor":
+        return False
+    dtype, flags = value.dtype, value.flags
+    return (
+        dtype is spec.dtype
+        and not dtype.hasobject
+        and flags.c_contiguous
+        and flags.aligned
+        and _fits(value.shape, spec.shape)
+    )
+
+
+def _bad_data(spec: TensorSpec, unfit: UnfitError) -> BadDataError:
+    message = f"Input {spec.name!r}{unfit.place} {unfit.problem}; the model wants {spec}. {unfit.fix}"
+    return BadDataError(message.rstrip())
+
+
+def _check(spec: TensorSpec, value: Any) -> int:
+    element = spec.element
+    if element is None:
+        return 0 if spec.dtype is None else _check_tensor(spec, spec.dtype, value)
+    if spec.kind == "optional":
+        return 0 if value is None else _check(element, value)
+    _check_container(spec, value)
+    if spec.kind == "map" or not value:
+        return len(value)
+    costs = [_at(index, _check, element, item) for index, item in enumerate(value[:_ROWS_CHECKED])]
+    return len(value) + sum(costs) * len(value) // len(costs)
+
+
+def _read(spec: TensorSpec, value: Any) -> Any:
+    element = spec.element
+    if element is None:
+        if spec.dtype is None:
+            return value
+        _check_tensor(spec, spec.dtype, value)
+        array = read_tensor(value, spec.dtype)
+        _check_shape(spec, array.shape)
+        return array
+    if spec.kind == "optional":
+        return None if value is None else _read(element, value)
+    _check_container(spec, value)
+    if spec.kind == "map":
+        return _read_map(spec.key_dtype, element, value)
+    return [_at(index, _read, element, item) for index, item in enumerate(value)]
+
+
+def _at(key: object, step: Callable[[TensorSpec, Any], T], spec: TensorSpec, item: Any) -> T:
+    try:
+        return step(spec, item)
+    except UnfitError as unfit:
+        unfit.place = f"[{show(key)}]{unfit.place}"
+        raise
+
+
+def _check_container(spec: TensorSpec, value: Any) -> None:
+    if spec.kind == "map":
+        if not isinstance(value, Mapping):
+            raise UnfitError(f"is {show_type(value)}", "Pass a dict.")
+    elif not isinstance(value, list | tuple):
+        raise UnfitError(f"is {show_type(value)}", "Pass a list with one entry for each element.")
+
+
+def _read_map(key_dtype: DType | None, element: TensorSpec, value: Mapping[Any, Any]) -> dict[Any, Any]:
+    keys = list(value)
+    if key_dtype is not None:
+        try:
+            converted = read_tensor(keys, key_dtype)
+            if converted.ndim != 1:
+                raise UnfitError(f"holds {show(keys[0])}, which is not a scalar")
+        except UnfitError as unfit:
+            unfit.place = ", among its keys,"
+            raise
+        keys = converted.tolist()
+    result = {}
+    for key, item in zip(keys, value.values(), strict=True):
+        if key in result:
+            raise UnfitError(f"has two keys that both mean {show(key)}")
+        read = _at(key, _read, element, item)
+        result[key] = read.item() if isinstance(read, np.ndarray) and read.ndim == 0 else read
+    return result
+
+
+def _check_tensor(spec: TensorSpec, dtype: DType, value: Any) -> int:
+    if value is None:
+        raise UnfitError("is None", "Leave it out to use its default." if spec.has_default else "")
+    outer, entry = first_entry(value)
+    inner: Shape | None = ()
+    if not isinstance(entry, SCALAR_TYPES):
+        if is_array_like(entry):
+            inner = declared_shape(entry)
+            source = getattr(entry, "dtype", None)
+            if isinstance(source, np.dtype) and inner is not None and 0 not in inner:
+                check_cast(source, dtype)
+        elif not isinstance(value, ROW_TYPES):
+            raise not_a_tensor(value)
+    elif isinstance(entry, str | bytes | bytearray) and dtype.kind != "O":
+        fix = "Parse or encode it first." if isinstance(entry, str) else "View bytes with np.frombuffer."
+        raise UnfitError(f"holds {show(entry)}, which is {show_type(entry)} and not a number", fix)
+    check_row_lengths(value, outer, _ROWS_CHECKED)
+    if inner is None:
+        return _UNKNOWN_COST
+    _check_shape(spec, outer + inner)
+    if type(value) is np.ndarray and value.dtype == dtype and not dtype.hasobject:
+        return 0 if value.flags.c_contiguous and value.flags.aligned else value.size
+    columns = inner[-1] if inner and hasattr(type(entry), "columns") else 0
+    return max(math.prod(outer + inner), math.prod(outer[:-1]), 1) + columns * _COLUMN_COST
+
+
+def _check_shape(spec: TensorSpec, shape: Shape) -> None:
+    if _fits(shape, spec.shape):
+        return
+    fix = ""
+    if _fits((1, *shape), spec.shape):
+        fix = "Add the batch axis: pass [value], or value[None] for an array."
+    elif _fits((*shape, 1), spec.shape):
+        fix = "Add a last axis: pass value[..., None]."
+    elif shape[:1] == (1,) and _fits(shape[1:], spec.shape):
+        fix = "Drop the first axis: pass value[0]."
+    raise UnfitError(f"has shape {shape_text(shape)}", fix)
