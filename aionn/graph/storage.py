@@ -1,0 +1,172 @@
+"""Bytes that stay as they were when a model was read, in memory or behind an open descriptor."""
+
+from __future__ import annotations
+
+import os
+import stat
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol, TypeAlias
+
+from aionn.errors import BadDataError, BadStateError
+
+# A runtime holds the GIL while it parses bytes but not a file, so only small models stay in memory.
+MEMORY_LIMIT = 1 << 20
+_COPY_BLOCK = 1 << 20
+
+
+class Blob(Protocol):
+    """Shared by reference and freed with its last user, so that it never closes under a reader."""
+
+    size: int
+
+    def read(self, offset: int, length: int) -> bytes: ...
+
+    def is_at(self, path: Path) -> bool:
+        """Whether opening `path` now would give these bytes."""
+
+
+@dataclass(frozen=True)
+class Span:
+    """A part of a blob that has not been read."""
+
+    blob: Blob
+    offset: int
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+    def read(self) -> bytes:
+        return self.blob.read(self.offset, self.length)
+
+
+Chunk: TypeAlias = bytes | memoryview | Span
+
+
+class MemoryBlob:
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self.size = len(data)
+
+    def read(self, offset: int, length: int) -> bytes:
+        return self.data[offset : offset + length]
+
+    def is_at(self, path: Path) -> bool:
+        try:
+            return path.stat().st_size == self.size and path.read_bytes() == self.data
+        except OSError:
+            return False
+
+
+class FileBlob:
+    """Owns `descriptor`. Deleting or replacing the file does no harm, and writing to it is noticed."""
+
+    def __init__(self, descriptor: int, label: str) -> None:
+        weakref.finalize(self, os.close, descriptor).atexit = False
+        self._descriptor = descriptor
+        self._label = label
+        self._status = os.fstat(descriptor)
+        self._seek_lock = threading.Lock()
+        self.size = self._status.st_size
+
+    def read(self, offset: int, length: int) -> bytes:
+        data = self._read_some(offset, length)
+        while len(data) < length and (more := self._read_some(offset + len(data), length - len(data))):
+            data += more
+        # Checked after reading, so that a write during the read is caught too.
+        self.check()
+        return data
+
+    def _read_some(self, offset: int, length: int) -> bytes:
+        if hasattr(os, "pread"):  # a forked child shares the file position
+            return os.pread(self._descriptor, min(length, 2**31 - 1), offset)
+        with self._seek_lock:
+            os.lseek(self._descriptor, offset, os.SEEK_SET)
+            return os.read(self._descriptor, length)
+
+    def check(self) -> None:
+        if not self._is_unchanged(os.fstat(self._descriptor)):
+            raise BadStateError(
+                f"{self._label} was overwritten after the model was loaded, so its weights are gone. "
+                "Load the model again. To update a model in use, write a new file and rename it."
+            )
+
+    def _is_unchanged(self, now: os.stat_result) -> bool:
+        return (now.st_size, now.st_mtime_ns) == (self.size, self._status.st_mtime_ns)
+
+    def is_at(self, path: Path) -> bool:
+        try:
+            now = path.stat()
+        except OSError:
+            return False
+        return os.path.samestat(now, self._status) and self._is_unchanged(now)
+
+    def descriptor_path(self) -> Path | None:
+        """A path to this file even if it has no name, on systems that offer one."""
+        try:
+            # The number in place of "self" lets a child process open the path too.
+            path = Path("/proc", os.readlink("/proc/self"), "fd", str(self._descriptor))
+        except OSError:
+            return None
+        return path if self.is_at(path) else None
+
+
+def pin_file(path: Path) -> Blob:
+    """Hold on to the present content of `path`. Raises OSError if it cannot be opened."""
+    # Without O_NONBLOCK, opening a named pipe waits for a writer.
+    flags = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+    descriptor = os.open(path, flags)
+    blob = FileBlob(descriptor, repr(str(path)))
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        raise BadDataError(f"{str(path)!r} is not a regular file.")
+    return MemoryBlob(blob.read(0, blob.size)) if blob.size <= MEMORY_LIMIT else blob
+
+
+def blocks(chunks: Iterable[Chunk]) -> Iterator[bytes]:
+    """The same bytes, in blocks that are cheap to hold and few enough to write one by one."""
+    pending = bytearray()
+    for chunk in chunks:
+        for start in range(0, len(chunk), _COPY_BLOCK):
+            length = min(_COPY_BLOCK, len(chunk) - start)
+            if isinstance(chunk, Span):
+                part = chunk.blob.read(chunk.offset + start, length)
+            else:
+                part = bytes(chunk[start : start + length])
+            if pending and len(pending) + length > _COPY_BLOCK:
+                yield bytes(pending)
+                pending.clear()
+            if length == _COPY_BLOCK:
+                yield part
+            else:
+                pending += part
+    if pending:
+        yield bytes(pending)
+
+
+def write_all(descriptor: int, chunks: Iterable[Chunk]) -> None:
+    # Unbuffered: a child forked meanwhile would flush its copy of a buffer into the same file.
+    for block in blocks(chunks):
+        rest = memoryview(block)
+        while rest:
+            rest = rest[os.write(descriptor, rest) :]
+
+
+def store(chunks: Iterable[Chunk]) -> MemoryBlob | FileBlob:
+    """Copy `chunks` to memory if they are small, and else to a temporary file that has no name."""
+    stream = blocks(chunks)
+    head = b""
+    for block in stream:
+        head += block
+        if len(head) > MEMORY_LIMIT:
+            break
+    else:
+        return MemoryBlob(head)
+    with tempfile.TemporaryFile(buffering=0, prefix="aionn-") as file:
+        write_all(file.fileno(), [head])
+        write_all(file.fileno(), stream)
+        return FileBlob(os.dup(file.fileno()), "A temporary file")
