@@ -26,15 +26,20 @@ class ThreadOwner(Protocol):
         """Tell all work to stop, and return a function that waits for that, for so many seconds."""
 
 
-_owners: weakref.WeakSet[ThreadOwner] = weakref.WeakSet()
+_owners: weakref.WeakValueDictionary[int, ThreadOwner] = weakref.WeakValueDictionary()
 
 
 def watch(owner: ThreadOwner) -> None:
-    _owners.add(owner)
+    _owners[id(owner)] = owner
+
+
+def _watched() -> list[ThreadOwner]:
+    # Unlike iteration, `valuerefs` is safe while another thread adds one.
+    return [owner for reference in _owners.valuerefs() if (owner := reference()) is not None]
 
 
 def _after_fork() -> None:
-    for owner in list(_owners):
+    for owner in _watched():
         # Never free it in the child: deleting a session joins threads that only the parent has.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
         owner.after_fork()
@@ -44,7 +49,7 @@ def _after_fork() -> None:
 @atexit.register
 def _before_exit() -> None:
     # A daemon thread that comes back from native code during finalization aborts the process.
-    waits = [owner.before_exit() for owner in list(_owners)]
+    waits = [owner.before_exit() for owner in _watched()]
     deadline = time.monotonic() + _EXIT_GRACE
     for wait in waits:
         wait(max(0.0, deadline - time.monotonic()))

@@ -1,0 +1,87 @@
+"""What a model's runs cost for each set of input shapes, and running the tiny ones on the loop."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from aionn.errors import ResultCode
+from aionn.report import Attempt, Outputs, Report
+
+# About what the way to a worker and back costs.
+_TINY_SECONDS = 0.00015
+_RUNS_TO_TRUST = 2
+_MAX_PROFILES = 1024
+
+_ndarray = np.ndarray
+
+
+def signature(inputs: Any) -> Hashable | None:
+    """Names, types and shapes, if every input is an array that a driver could take as it is."""
+    if type(inputs) is not dict:
+        return None
+    key: tuple[Any, ...] = ()
+    for name, value in inputs.items():
+        if type(value) is not _ndarray:
+            return None
+        flags = value.flags
+        if not (flags.c_contiguous and flags.aligned):
+            return None
+        key += (name, value.dtype, value.shape)
+    return key
+
+
+class Profile:
+    """A profile exists only for inputs that have passed the checks, so finding one stands in for them."""
+
+    __slots__ = ("_tiny_runs", "fastest", "tiny")
+
+    def __init__(self) -> None:
+        self.fastest = math.inf
+        self.tiny = False
+        self._tiny_runs = 0
+
+    def observe(self, seconds: float) -> None:
+        self.fastest = min(self.fastest, seconds)
+        if seconds < _TINY_SECONDS:
+            self._tiny_runs += 1
+            self.tiny = self._tiny_runs >= _RUNS_TO_TRUST
+
+    def observe_inline(self, seconds: float) -> None:
+        if seconds > 4 * _TINY_SECONDS:
+            self.tiny = False
+            self._tiny_runs = 0
+
+
+class Profiles(dict[Hashable | None, Profile]):
+    def of(self, values: dict[str, Any]) -> Profile:
+        """The profile for checked inputs. Strings and containers get a blank one: their content matters."""
+        key = signature(values)
+        profile = self.get(key)
+        if profile is None:
+            profile = Profile()
+            if key is not None and all(value.dtype.kind != "O" for value in values.values()):
+                if len(self) >= _MAX_PROFILES:
+                    self.clear()
+                self[key] = profile
+        return profile
+
+
+class InlineOutputs(Outputs):
+    """Builds its report when asked, since that costs as much as a third of a tiny run."""
+
+    __slots__ = ("_seconds",)
+    _ATTEMPTS = (Attempt(0, "cpu", ResultCode.NO_ERROR),)
+
+    def __init__(self, values: dict[str, Any], seconds: float) -> None:
+        self._values = values
+        self._seconds = seconds
+
+    @property
+    def report(self) -> Report:
+        return Report(
+            attempts=self._ATTEMPTS, inline=True, driver_time=self._seconds, total_time=self._seconds
+        )

@@ -1,0 +1,157 @@
+"""An engine's threads and open devices."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from aionn import process
+from aionn.devices.contract import Device
+from aionn.devices.registry import make_device
+from aionn.errors import BadDataError, BadStateError, UnavailableDeviceError
+from aionn.scheduling.clock import Clock
+from aionn.scheduling.lane import Lane, start_thread
+from aionn.signals import Fiber, Signal, ended
+
+_BACKGROUND_WORKERS = 4
+
+FORKED = (
+    "was made before this process forked, and threads do not survive a fork. "
+    "Load the model again in the child, or start children with the 'spawn' method."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class OpenDevice:
+    """A started device with its queue. `name` is the one that the user gave."""
+
+    name: str
+    driver: Device
+    lane: Lane
+
+
+class Tenant(Protocol):
+    """What lives on an engine, and must end before its devices close."""
+
+    def stop(self, why: str) -> None: ...
+
+    def close(self, why: str) -> Signal[None]: ...
+
+
+class Runtime:
+    def __init__(self, threads: int, max_pending: int, inline: bool) -> None:
+        self.threads = threads
+        self.inline = inline
+        self.clock = Clock()
+        # Reading, preparing and closing happen here, so that they never hold up a device's runs.
+        self.background = Lane("background", _BACKGROUND_WORKERS)
+        self.refusal: str | None = None
+        self.forked = False
+        self._max_pending = max_pending
+        self._tenants: weakref.WeakValueDictionary[int, Tenant] = weakref.WeakValueDictionary()
+        self._devices: dict[str | int, Signal[OpenDevice]] = {}
+        self._closing: dict[None, Signal[None]] = {}
+        self.cpu = self._start("cpu")
+        self._devices["cpu"] = Signal()
+        self._devices["cpu"].settle(self.cpu)
+        process.watch(self)
+
+    def check_usable(self) -> None:
+        if self.refusal is not None:
+            raise BadStateError(self.refusal)
+
+    def admit(self, tenant: Tenant) -> None:
+        # Listed first and checked second, while closing does the reverse: one of the two sees the other.
+        self._tenants[id(tenant)] = tenant
+        self.check_usable()
+
+    def open(self, device: str | Device) -> Signal[OpenDevice]:
+        """Start `device` once, however many ask. A failure is not remembered."""
+        key = device if isinstance(device, str) else id(device)
+        mine: Signal[OpenDevice] = Signal()
+        opening = self._devices.setdefault(key, mine)
+        if opening is mine:
+            job = self.background.call(lambda: self._start(device))
+
+            def finish() -> None:
+                if job.error is not None:
+                    del self._devices[key]
+                mine.settle(None if job.error else job.result(), job.error)
+
+            job.when_done(finish)
+        return opening
+
+    def close(self) -> Signal[None]:
+        mine: Signal[None] = Signal()
+        closed = self._closing.setdefault(None, mine)
+        if closed is mine:
+            self.refusal = "the engine is closed. Make a new one."
+            emptied = Fiber(self._close_tenants())
+            # A thread of its own, because it joins all the others.
+            emptied.when_done(lambda: start_thread("aionn-close", lambda: self._shut_down(mine)))
+        return closed
+
+    def after_fork(self) -> None:
+        self.forked = True
+        self.refusal = f"this engine {FORKED}"
+
+    def before_exit(self) -> Callable[[float], None]:
+        self.refusal = "the interpreter is exiting"
+        for tenant in self._living_tenants():
+            tenant.stop(self.refusal)
+        lanes = self._close_lanes()
+
+        def wait(seconds: float) -> None:
+            deadline = time.monotonic() + seconds
+            for lane in lanes:
+                lane.join(max(0.0, deadline - time.monotonic()))
+
+        return wait
+
+    def _start(self, device: str | Device) -> OpenDevice:
+        name = device if isinstance(device, str) else device.name
+        try:
+            driver = make_device(device, self.threads) if isinstance(device, str) else device
+            driver.open()
+        except (UnavailableDeviceError, BadDataError):
+            raise
+        except Exception as error:
+            raise UnavailableDeviceError(f"device {name!r} cannot start: {error}") from error
+        return OpenDevice(name, driver, Lane(name, driver.workers, self._max_pending))
+
+    def _living_tenants(self) -> list[Tenant]:
+        return [tenant for reference in self._tenants.valuerefs() if (tenant := reference()) is not None]
+
+    def _open_devices(self) -> list[OpenDevice]:
+        return [
+            opening.result()
+            for opening in self._devices.copy().values()
+            if opening.done and not opening.error
+        ]
+
+    def _close_lanes(self) -> list[Lane]:
+        lanes = [self.background, *(device.lane for device in self._open_devices())]
+        for lane in lanes:
+            lane.close()
+        return lanes
+
+    async def _close_tenants(self) -> None:
+        for closing in [tenant.close("the engine was closed") for tenant in self._living_tenants()]:
+            await ended(closing)
+
+    def _shut_down(self, closed: Signal[None]) -> None:
+        try:
+            self.background.close()
+            self.background.join()
+            for lane in self._close_lanes():
+                lane.join()
+            for device in self._open_devices():
+                with contextlib.suppress(Exception):  # One driver must not keep the others open.
+                    device.driver.close()
+            self.clock.close()
+        finally:
+            closed.settle()
