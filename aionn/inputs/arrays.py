@@ -73,9 +73,9 @@ def _read_array(array: Array, target: DType) -> Array:
     if array.size == 0:
         return array if array.dtype == target else np.empty(array.shape, target)
     as_objects = target.kind == "O" or array.dtype.kind == "O"
-    if array.dtype == target and array.flags.c_contiguous and array.flags.aligned:
-        if not as_objects or all(map(_is_plain_text, _chunks(array, _OBJECT_CHUNK))):
-            return array
+    laid_out = array.dtype == target and array.flags.c_contiguous and array.flags.aligned
+    if laid_out and (not as_objects or all(map(_is_plain_text, _chunks(array, _OBJECT_CHUNK)))):
+        return array
     check_cast(array.dtype, target)
     if as_objects:
         pieces = (read_scalars(chunk.tolist(), target) for chunk in _chunks(array, _OBJECT_CHUNK))

@@ -112,12 +112,12 @@ def _is_ml_dtype(dtype: DType) -> bool:
 def _integer_range(dtype: DType) -> tuple[int, int]:
     if dtype.kind == "b":
         return 0, 1
-    info = ml_dtypes.iinfo(dtype)
+    info = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
     return int(info.min), int(info.max)
 
 
 @functools.cache
 def _rounding_limit(dtype: DType) -> float:
     """The largest finite value plus half a step."""
-    info = ml_dtypes.finfo(dtype)
+    info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     return float(info.max) + float(info.eps) * 2.0 ** (int(info.maxexp) - 2)

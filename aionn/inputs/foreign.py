@@ -86,7 +86,8 @@ def _refuse_nulls(value: Any) -> None:
         if value.null_count() if callable(value.null_count) else value.null_count:
             raise missing_entry("null")
     elif hasattr(kind, "isna") and hasattr(kind, "dtype"):
-        if not isinstance(value.dtype, np.dtype) and np.any(value.isna()):
+        nullable = not isinstance(value.dtype, np.dtype)
+        if nullable and np.any(value.isna()):
             raise missing_entry("NA")
 
 

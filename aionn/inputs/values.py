@@ -58,8 +58,8 @@ def _is_ready(spec: TensorSpec, value: Any) -> bool:
         return False
     dtype, flags = value.dtype, value.flags
     return (
-        dtype is spec.dtype
-        and not dtype.hasobject
+        not dtype.hasobject
+        and dtype is spec.dtype
         and flags.c_contiguous
         and flags.aligned
         and _fits(value.shape, spec.shape)
