@@ -1,0 +1,6 @@
+"""`python -m aionn`."""
+
+from aionn.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,109 @@
+"""From the command line's options to a loaded model and its inputs."""
+
+from __future__ import annotations
+
+import difflib
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rich.progress import DownloadColumn, TimeElapsedColumn, TransferSpeedColumn
+
+import aionn
+from aionn.cli.files import named_paths, read_input, with_declared_keys
+from aionn.cli.samples import make_up_inputs, open_dimensions, parse_dimensions
+from aionn.cli.terminal import progress_bar
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    source: str
+    devices: Sequence[str] | None
+    fallback: bool | None
+    threads: int | None
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    model: aionn.CompiledModel
+    threads: int
+    load_time: float
+
+
+@contextmanager
+def working(description: str) -> Iterator[None]:
+    """Show a moving bar during work of unknown length."""
+    with progress_bar(TimeElapsedColumn()) as bar:
+        bar.add_task(description, total=None)
+        yield
+
+
+@asynccontextmanager
+async def open_model(options: ModelOptions) -> AsyncIterator[LoadedModel]:
+    source = await _download(options.source) if options.source.startswith("hf://") else options.source
+    async with aionn.Engine(threads=options.threads) as engine:
+        with working("Loading"):
+            started = time.perf_counter()
+            model = await engine.load(source, devices=options.devices, fallback=options.fallback)
+            load_time = time.perf_counter() - started
+        yield LoadedModel(model, engine.threads, load_time)
+
+
+async def _download(source: str) -> Path:
+    """Fetch a model ahead of `load`, which has no way to show progress."""
+    with progress_bar(DownloadColumn(), TransferSpeedColumn()) as bar:
+        task = bar.add_task("Downloading", total=None)
+        return await aionn.download(
+            source, progress=lambda done, total: bar.update(task, completed=done, total=total)
+        )
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A value for each input of one model, and which of them were made up."""
+
+    values: dict[str, Any]
+    made_up: list[str]
+    dimensions: list[str]
+
+    @contextmanager
+    def explaining_refusal(self) -> Iterator[None]:
+        """Say so when the data that a model refuses may be ours and not the user's."""
+        try:
+            yield
+        except aionn.BadDataError as error:
+            if self.made_up:
+                resize = f", or set sizes with --dim NAME=N for {self.dimensions}" if self.dimensions else ""
+                error.add_note(
+                    f"The inputs {self.made_up} were made up. Give real ones as NAME=FILE.npy{resize}."
+                )
+            raise
+
+
+class InputOptions:
+    """What the user said about inputs. Files are read at once, so a typo fails before any download."""
+
+    def __init__(self, files: Sequence[str], dimensions: Sequence[str], seed: int) -> None:
+        self._dimensions = parse_dimensions(dimensions)
+        self._given = {name: read_input(name, path) for name, path in named_paths(files).items()}
+        self._seed = seed
+
+    def complete(self, specs: Mapping[str, aionn.TensorSpec]) -> Inputs:
+        for name in self._given:
+            if name not in specs:
+                nearest = difflib.get_close_matches(name, specs, n=1)
+                hint = f" (did you mean {nearest[0]!r}?)" if nearest else ""
+                raise aionn.BadDataError(
+                    f"the model has no input {name!r}{hint}; its inputs are {list(specs)}"
+                )
+        given = {name: with_declared_keys(value, specs[name]) for name, value in self._given.items()}
+        made_up = make_up_inputs(specs, given, self._dimensions, self._seed)
+        values = given | made_up
+        return Inputs(
+            values={name: values[name] for name in specs if name in values},
+            made_up=list(made_up),
+            dimensions=open_dimensions({name: specs[name] for name in made_up}),
+        )

@@ -1,0 +1,174 @@
+"""Making up the inputs that the user did not give.
+
+A model declares types and shapes but not which values are legal, so the choices here are the ones that
+common exports accept, guided by the names that exporters use.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import aionn
+from aionn.cli.values import is_integer
+
+_LENGTH = 16
+_IMAGE_SIDE = 224
+_IMAGE_CHANNELS = 3
+_CONTAINER_ITEMS = 2
+_WORDS = ("the", "quick", "river", "carries", "a", "small", "boat", "home")
+
+
+def parse_dimensions(arguments: Sequence[str]) -> dict[str, int]:
+    """Parse `--dim NAME=N` options."""
+    sizes: dict[str, int] = {}
+    for argument in arguments:
+        name, _, size = argument.rpartition("=")
+        if not name or not size.isdecimal() or len(size) > 18:
+            raise aionn.BadDataError(f"--dim wants NAME=N with a size of 0 or more, got {argument!r}")
+        if sizes.setdefault(name, int(size)) != int(size):
+            raise aionn.BadDataError(f"--dim {name} is given twice")
+    return sizes
+
+
+def open_dimensions(specs: Mapping[str, aionn.TensorSpec]) -> list[str]:
+    """The names that `--dim` takes for these inputs."""
+    return list(dict.fromkeys(label for spec in specs.values() for _, label in _open_axes(spec)))
+
+
+def make_up_inputs(
+    specs: Mapping[str, aionn.TensorSpec], given: Mapping[str, Any], dimensions: Mapping[str, int], seed: int
+) -> dict[str, Any]:
+    """A value for each input that is neither given nor has a default in the model."""
+    known = open_dimensions(specs)
+    if unknown := [name for name in dimensions if name not in known]:
+        choice = f"its open dimensions are {known}" if known else "the shapes of its inputs are fixed"
+        raise aionn.BadDataError(f"--dim {unknown[0]}: the model has no such dimension; {choice}")
+    maker = _Maker(specs, _sizes(specs, given, dimensions), seed)
+    return {
+        name: maker.value(spec, spec)
+        for name, spec in specs.items()
+        if name not in given and not spec.has_default
+    }
+
+
+def _open_axes(spec: aionn.TensorSpec) -> Iterator[tuple[int, str]]:
+    """Each axis without a fixed size, and its name; an unnamed one is called INPUT:AXIS."""
+    for axis, size in enumerate(spec.shape or ()):
+        if not isinstance(size, int):
+            yield axis, size or f"{spec.name}:{axis}"
+
+
+def _sizes(
+    specs: Mapping[str, aionn.TensorSpec], given: Mapping[str, Any], dimensions: Mapping[str, int]
+) -> dict[str, int]:
+    """A size for every open dimension: from `--dim`, from a given input, or else a usual one."""
+    sizes = dict(dimensions)
+    for name, value in given.items():
+        for label, size in _sizes_of(specs[name], value).items():
+            if dimensions.get(label, size) != size:
+                raise aionn.BadDataError(
+                    f"--dim {label}={dimensions[label]} contradicts input {name!r}, where {label} is {size}"
+                )
+            sizes.setdefault(label, size)
+    axes = [(spec, axis, label) for spec in specs.values() for axis, label in _open_axes(spec)]
+    # scikit-learn exports leave each column's first axis unnamed, yet all must have as many rows.
+    rows = next((sizes[label] for _, axis, label in axes if axis == 0 and label in sizes), 1)
+    for spec, axis, label in axes:
+        if axis == 0 and spec.shape and spec.shape[0] is None:
+            sizes.setdefault(label, rows)
+        sizes.setdefault(label, _usual_size(spec, axis, label.lower()))
+    return sizes
+
+
+def _sizes_of(spec: aionn.TensorSpec, value: Any) -> dict[str, int]:
+    """What a given value says of the open dimensions. The engine reports one that does not fit."""
+    content = spec.element if spec.kind == "optional" and spec.element is not None else spec
+    if content.kind == "sequence" and isinstance(value, list) and value:
+        value = value[0]
+    try:
+        shape = np.shape(value)
+    except ValueError:
+        return {}
+    if len(shape) != len(spec.shape or ()):
+        return {}
+    return {label: shape[axis] for axis, label in _open_axes(spec)}
+
+
+def _usual_size(spec: aionn.TensorSpec, axis: int, label: str) -> int:
+    shape = spec.shape or ()
+    named = label if isinstance(shape[axis], str) else ""
+    if "batch" in named:
+        return 1
+    if "past" in named and "+" not in named:
+        return 0  # A decoder's first step has an empty cache.
+    if "seq" in named or "token" in named:
+        return _LENGTH
+    if "channel" in named:
+        return _IMAGE_CHANNELS
+    if "height" in named or "width" in named:
+        return _IMAGE_SIDE
+    if axis == 0:
+        return 1
+    if len(shape) == 4:
+        channels_last = shape[3] in (1, 3, 4)
+        return _IMAGE_CHANNELS if axis == 1 and not channels_last else _IMAGE_SIDE
+    return _LENGTH
+
+
+class _Maker:
+    def __init__(self, specs: Mapping[str, aionn.TensorSpec], sizes: Mapping[str, int], seed: int) -> None:
+        self._sizes = sizes
+        self._random = np.random.default_rng(seed)
+        lengths = (sizes[label] for spec in specs.values() for axis, label in _open_axes(spec) if axis > 0)
+        self._length = next(lengths, 1)
+
+    def value(self, spec: aionn.TensorSpec, model_input: aionn.TensorSpec) -> Any:
+        """A value for `spec`, which is `model_input` itself or an element inside it."""
+        if spec.element is None:
+            return self._tensor(model_input)
+        if spec.kind == "optional":
+            # A model may unwrap an optional without testing it, so a value is safer than None.
+            return self.value(spec.element, model_input)
+        items = [self.value(spec.element, model_input) for _ in range(_CONTAINER_ITEMS)]
+        if spec.kind == "sequence":
+            return items
+        keys = range(len(items)) if spec.key_dtype is not None and is_integer(spec.key_dtype) else _WORDS
+        return {
+            key: item.item() if isinstance(item, np.ndarray) and item.size == 1 else item
+            for key, item in zip(keys, items, strict=False)
+        }
+
+    def _tensor(self, spec: aionn.TensorSpec) -> Any:
+        if spec.dtype is None:
+            raise aionn.BadDataError(
+                f"cannot make up input {spec.name!r}, whose type the model does not state: give NAME=FILE.npy"
+            )
+        chosen = {axis: self._sizes[label] for axis, label in _open_axes(spec)}
+        declared = (1,) if spec.shape is None else spec.shape
+        shape = tuple(size if isinstance(size, int) else chosen[axis] for axis, size in enumerate(declared))
+        try:
+            return np.asarray(self._elements(spec.name.lower(), spec.dtype, shape), dtype=spec.dtype)
+        except (MemoryError, ValueError) as error:
+            raise aionn.OutOfMemoryError(
+                f"input {spec.name!r} with shape {shape} does not fit in memory: choose a smaller --dim"
+            ) from error
+
+    def _elements(self, name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
+        if dtype.kind == "O":
+            return np.array(_WORDS, dtype=object)[self._random.integers(len(_WORDS), size=shape)]
+        if dtype.kind == "b" or "mask" in name:
+            return np.ones(shape, dtype)
+        if not is_integer(dtype):
+            # Away from zero, so that logarithms, divisions and scale factors are all legal.
+            return 0.5 + self._random.random(shape, dtype=np.float32) / 2
+        if dtype.name in ("int8", "uint8"):
+            return self._random.integers(1, 128, shape, dtype=dtype)
+        if "type" in name or "segment" in name:
+            return np.zeros(shape, dtype)
+        if "length" in name or name.endswith(("_len", "_lens")):
+            return np.full(shape, self._length, dtype)
+        # One is legal as an index, a count and a divisor.
+        return np.ones(shape, dtype)
