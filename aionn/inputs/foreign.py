@@ -46,7 +46,7 @@ def table_columns(value: Any) -> list[Any] | None:
     return None
 
 
-def to_array(value: object) -> Array:
+def to_array(value: Any) -> Array:
     """A plain array of an array-like's own type, sharing its memory where the library allows."""
     failures = []
     for export in _exporters(value):
@@ -60,6 +60,9 @@ def to_array(value: object) -> Array:
         else:
             if isinstance(exported, np.ma.MaskedArray) and np.ma.is_masked(exported):
                 raise missing_entry("masked")
+            if exported.dtype.kind == "U" and hasattr(value, "to_list"):
+                # Polars exports fixed-width strings, which drop trailing NULs.
+                return np.array(value.to_list(), dtype=object)
             return np.asarray(exported)
     raise _unreadable(value, failures[0]) from failures[0]
 

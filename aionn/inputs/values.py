@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -15,7 +17,7 @@ from aionn.inputs.casts import DType, check_cast
 from aionn.inputs.describe import UnfitError, show, show_type
 from aionn.inputs.foreign import declared_shape, is_array_like
 from aionn.inputs.scalars import SCALAR_TYPES
-from aionn.tensors import Shape, TensorSpec, shape_fits, shape_text
+from aionn.tensors import Array, Shape, TensorSpec, shape_fits, shape_text
 
 T = TypeVar("T")
 
@@ -128,16 +130,26 @@ def _read_map(key_dtype: DType | None, element: TensorSpec, value: Mapping[Any, 
             unfit.place = ", among its keys,"
             raise
         keys = converted.tolist()
-    result = {}
-    for key, item in zip(keys, value.values(), strict=True):
-        if key in result:
-            raise UnfitError(f"has two keys that both mean {show(key)}")
-        read = _at(key, _read, element, item)
-        result[key] = read.item() if isinstance(read, np.ndarray) and read.ndim == 0 else read
+    result = dict(zip(keys, _read_map_values(element, value), strict=True))
+    if len(result) < len(keys):
+        [(repeated, _)] = Counter(keys).most_common(1)
+        raise UnfitError(f"has two keys that both mean {show(repeated)}")
     return result
 
 
+def _read_map_values(element: TensorSpec, value: Mapping[Any, Any]) -> list[Any]:
+    if element.kind == "tensor" and element.dtype is not None and not element.shape:
+        # All at once is far quicker. If that fails, the loop below finds the key to blame.
+        with contextlib.suppress(UnfitError):
+            scalars = read_tensor(list(value.values()), element.dtype)
+            if scalars.ndim == 1:
+                return list(scalars.tolist())
+    return [_at(key, _read, element, item) for key, item in value.items()]
+
+
 def _check_tensor(spec: TensorSpec, dtype: DType, value: Any) -> int:
+    if type(value) is np.ndarray:
+        return _check_array(spec, dtype, value)
     if value is None:
         raise UnfitError("is None", "Leave it out to use its default." if spec.has_default else "")
     outer, entry = first_entry(value)
@@ -157,10 +169,16 @@ def _check_tensor(spec: TensorSpec, dtype: DType, value: Any) -> int:
     if inner is None:
         return _UNKNOWN_COST
     _check_shape(spec, outer + inner)
-    if type(value) is np.ndarray and value.dtype == dtype and not dtype.hasobject:
-        return 0 if value.flags.c_contiguous and value.flags.aligned else value.size
     columns = inner[-1] if inner and hasattr(type(entry), "columns") else 0
     return max(math.prod(outer + inner), math.prod(outer[:-1]), 1) + columns * _COLUMN_COST
+
+
+def _check_array(spec: TensorSpec, dtype: DType, array: Array) -> int:
+    if array.size:
+        check_cast(array.dtype, dtype)
+    _check_shape(spec, array.shape)
+    usable = array.dtype == dtype and not dtype.hasobject and array.flags.c_contiguous and array.flags.aligned
+    return 0 if usable else max(array.size, 1)
 
 
 def _check_shape(spec: TensorSpec, shape: Shape) -> None:
