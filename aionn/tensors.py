@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -65,3 +66,8 @@ def shape_fits(shape: Shape, declared: tuple[Dimension, ...] | None) -> bool:
     if len(shape) != len(declared):
         return False
     return all(size == wanted for size, wanted in zip(shape, declared, strict=True) if type(wanted) is int)
+
+
+def start_of(buffer: Array, shape: Shape) -> Array:
+    """A view of the first elements of a contiguous buffer, in `shape`."""
+    return buffer.reshape(-1)[: math.prod(shape)].reshape(shape)

@@ -1,6 +1,6 @@
 """The driver contract."""
 
-from aionn.devices.contract import Device, Program, RunContext
+from aionn.devices.contract import Device, DeviceTensor, Program, RunContext
 from aionn.graph import Graph
 
-__all__ = ["Device", "Graph", "Program", "RunContext"]
+__all__ = ["Device", "DeviceTensor", "Graph", "Program", "RunContext"]

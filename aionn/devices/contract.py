@@ -3,11 +3,45 @@
 from __future__ import annotations
 
 import abc
+import math
 from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any
 
+import numpy as np
+import onnx_ir as ir
+
+from aionn.errors import OutputInsufficientSizeError
 from aionn.graph import Graph
 from aionn.signals import Signal
+from aionn.tensors import Array, Shape, start_of
+
+_NO_BUFFERS: Mapping[str, Any] = MappingProxyType({})
+
+
+class DeviceTensor(abc.ABC):
+    """A tensor in a device's own memory, made by `Device.allocate`.
+
+    `shape` is that of what was last written, or None before the first write.
+    """
+
+    dtype: np.dtype[Any]
+    shape: Shape | None = None
+
+    @abc.abstractmethod
+    def read(self) -> Array:
+        """Copy it into a new host array."""
+
+    @abc.abstractmethod
+    def write(self, array: Array) -> None:
+        """Replace its content and shape. `array` has its dtype and fits the shape that was allocated."""
+
+    def copy_from(self, source: DeviceTensor) -> None:
+        """Like `write`, from a tensor of the same device. Override it to bypass the host."""
+        self.write(source.read())
+
+    def close(self) -> None:  # noqa: B027 (optional)
+        """Free it. Nothing uses it any more."""
 
 
 class RunContext:
@@ -15,11 +49,17 @@ class RunContext:
 
     `threads` is how many cores the run may use. A driver that can time its hardware sets
     `device_time`, in seconds.
+
+    `buffers` says where outputs go. A device with `needs_buffers` finds a flat array there for every
+    numeric tensor, to fill from its start. Any device may find a `DeviceTensor` of its own.
     """
 
-    __slots__ = ("_hooks", "_stopped", "device_time", "threads")
+    __slots__ = ("_hooks", "_stopped", "buffers", "device_time", "threads")
 
-    def __init__(self, stopped: Signal[None], threads: int = 1) -> None:
+    def __init__(
+        self, stopped: Signal[None], threads: int = 1, buffers: Mapping[str, Any] = _NO_BUFFERS
+    ) -> None:
+        self.buffers: Mapping[str, Array | DeviceTensor] = buffers
         self._stopped = stopped
         self._hooks: tuple[Callable[[], object], ...] = ()
         self.threads = threads
@@ -42,6 +82,25 @@ class RunContext:
         self._hooks += (hook,)
         self._stopped.when_done(hook)
 
+    def write(self, results: Mapping[str, Any]) -> dict[str, Any]:
+        """Copy host results into `buffers`, and give what `Program.run` should return.
+
+        If one does not fit, nothing is written and `OutputInsufficientSizeError` tells all shapes.
+        """
+        buffers = self.buffers
+        if any(isinstance(to, np.ndarray) and results[name].size > to.size for name, to in buffers.items()):
+            shapes = {name: value.shape for name, value in results.items() if isinstance(value, np.ndarray)}
+            raise OutputInsufficientSizeError("an output does not fit its buffer", shapes)
+        written = dict(results)
+        for name, buffer in buffers.items():
+            if isinstance(buffer, DeviceTensor):
+                buffer.write(results[name])
+                written[name] = buffer
+            else:
+                written[name] = start_of(buffer, results[name].shape)
+                np.copyto(written[name], results[name], casting="no")
+        return written
+
     def _finish(self) -> None:
         for hook in self._hooks:
             self._stopped.unsubscribe(hook)
@@ -54,7 +113,9 @@ class Program(abc.ABC):
     def run(self, inputs: Mapping[str, Any], context: RunContext) -> Mapping[str, Any]:
         """Compute every output, blocking. Up to `Device.workers` threads call this at once.
 
-        `inputs` are borrowed and must not be changed. What is returned belongs to the engine for good.
+        `inputs` are borrowed and must not be changed; one may be a `DeviceTensor` of this device. What
+        is returned belongs to the engine for good. For an output in `context.buffers`, return the part
+        of the buffer that was filled, in its shape, or raise `OutputInsufficientSizeError`.
         """
 
     def close(self) -> None:  # noqa: B027 (optional)
@@ -69,12 +130,40 @@ class Device(abc.ABC):
     workers: int = 1
     """How many runs the device takes at once."""
 
+    speed: float = 2.0
+    """How many times faster than the CPU it computes. Only a faster device is chosen automatically."""
+
+    handoff_seconds: float = 0.0
+    """What it costs to start a step there, whatever its size."""
+
+    bytes_per_second: float = math.inf
+    """How fast tensors travel to it and back."""
+
+    needs_buffers: bool = False
+    """It cannot allocate host arrays for its outputs, so the engine gives it buffers."""
+
+    takes_empty_tensors: bool = True
+
+    remote: bool = False
+    """It runs in another process, so a model that kills it must never be tried in this one."""
+
     def open(self) -> None:  # noqa: B027 (optional)
         """Start the device, or raise to say why it cannot start."""
 
     @abc.abstractmethod
+    def supports(self, node: ir.Node) -> bool:
+        """Whether it computes `node` correctly. The nodes in a body are asked for one by one.
+
+        Claim `Loop` only if a cancellation stops one.
+        """
+
+    @abc.abstractmethod
     def prepare(self, graph: Graph) -> Program:
         """Compile `graph`. Other programs may be running meanwhile."""
+
+    def allocate(self, dtype: np.dtype[Any], shape: tuple[int | None, ...] | None) -> DeviceTensor | None:
+        """Make device memory, or return None if it has none. None in `shape` is an unknown dimension."""
+        return None
 
     def close(self) -> None:  # noqa: B027 (optional)
         """Stop the device. Its programs are closed already."""

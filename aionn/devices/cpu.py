@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any
 
+import onnx_ir as ir
+
 from aionn import process
 from aionn.devices.contract import Device, Program, RunContext
 from aionn.devices.ort_runtime import QUIET, load_error, ort, run_error
@@ -28,9 +30,13 @@ _MEMORY_SHARE = 1 / 16
 
 class CpuDevice(Device):
     name = "cpu"
+    speed = 1.0
 
     def __init__(self, threads: int) -> None:
         self.workers = threads
+
+    def supports(self, node: ir.Node) -> bool:
+        return True
 
     def prepare(self, graph: Graph) -> CpuProgram:
         return CpuProgram(graph, self.workers)

@@ -10,7 +10,7 @@ import numpy as np
 from aionn.errors import BadDataError, OutputInsufficientSizeError
 from aionn.graph import Graph
 from aionn.inputs import check_names, check_value, read_value
-from aionn.tensors import Array, Shape, TensorSpec, dtype_name, shape_text
+from aionn.tensors import Array, Shape, TensorSpec, dtype_name, shape_text, start_of
 
 # Converting more elements than this would stall the event loop, so a worker does it.
 _CHEAP_ELEMENTS = 20_000
@@ -65,10 +65,6 @@ class Bindings:
             np.copyto(target, result, casting="no")
             results[name] = target
         return results
-
-
-def start_of(buffer: Array, shape: Shape) -> Array:
-    return buffer.reshape(-1)[: int(np.prod(shape, dtype=np.int64))].reshape(shape)
 
 
 def too_small(
