@@ -41,7 +41,7 @@ def _print_version(wanted: bool) -> None:
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://OWNER/REPO/PATH.")]
 Files = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[NAME=FILE]...", help="Inputs, as .npy or .json files. The rest are made up."),
+    typer.Argument(metavar="NAME=FILE", help="Inputs, as .npy or .json files. The rest are made up."),
 ]
 Devices = Annotated[
     list[str] | None,

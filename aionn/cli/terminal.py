@@ -6,7 +6,6 @@ All text goes through `literal`, because names and messages come from the model'
 from __future__ import annotations
 
 import json
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -38,7 +37,9 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, numeri
     for row in rows:
         table.add_row(*map(literal, row))
     if table.row_count:
-        console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
+        console = Console()
+        if not console.is_terminal:
+            console.width = _PIPE_WIDTH
         console.print(table)
         console.print()
 
