@@ -1,5 +1,7 @@
 """Plans: which device runs which part of a model."""
 
-from aionn.planning.plan import Plan, Step
+from aionn.planning.candidates import Candidate
+from aionn.planning.partitioner import partition, whole_plan
+from aionn.planning.plan import Placement, Plan, Step, Temporary
 
-__all__ = ["Plan", "Step"]
+__all__ = ["Candidate", "Placement", "Plan", "Step", "Temporary", "partition", "whole_plan"]

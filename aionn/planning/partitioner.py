@@ -1,0 +1,178 @@
+"""Turn a graph and a list of devices into a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
+
+from aionn.errors import BadDataError
+from aionn.planning.candidates import Candidate, Support
+from aionn.planning.costs import spec_bytes
+from aionn.planning.dataflow import Boundary, Dataflow
+from aionn.planning.grouping import Groups, group
+from aionn.planning.placing import Choice, Placer
+from aionn.planning.plan import Placement, Plan, Step, Temporary
+from aionn.planning.words import counted, listed, shorten
+
+if TYPE_CHECKING:
+    from aionn.graph import Analysis, Graph
+
+# Below this size a copy in each step costs little, and lets the runtime fold the constant.
+_SHARED_CONSTANT_BYTES = 64 * 1024
+_NODES_IN_ERROR = 10
+_OWN_STEP_DEVICE = {"custom": "reference", "interpreted": "engine"}
+
+
+def whole_plan(graph: Graph, device: str, reason: str) -> Plan:
+    """The simple plan that gives `device` all of `graph`, unexamined."""
+    nodes = [
+        Placement(index, node.name, node.op_type, reason)
+        for index, node in enumerate(graph._skeleton.graph.node)
+    ]
+    return Plan((_whole_step(graph, device, nodes),))
+
+
+def partition(
+    analysis: Analysis,
+    candidates: Sequence[Candidate],
+    *,
+    is_custom: Callable[[ir.Node], bool] = lambda node: False,
+) -> Plan:
+    """Give each needed node to the best device that supports it, and merge the nodes into few steps."""
+    if not candidates:
+        raise BadDataError(f"There is no device to run {analysis.graph.name} on. Name at least one.")
+    flow = Dataflow(analysis)
+    support = Support(candidates)
+    placer = Placer(support, is_custom)
+    choices = _choose(analysis, flow, placer)
+    groups = _regroup_until_worthwhile(analysis, flow, support, placer, choices)
+    flow.check(groups)
+
+    def placements(nodes: Sequence[int]) -> tuple[Placement, ...]:
+        return tuple(
+            Placement(flow.indices[at], flow.nodes[at].name or "", flow.nodes[at].op_type, choices[at].reason)
+            for at in nodes
+        )
+
+    def device_of(choice: Choice) -> str:
+        return _OWN_STEP_DEVICE[choice.kind] if choice.device is None else support.devices[choice.device].name
+
+    dropped = len(analysis.nodes) - len(flow.nodes)
+    if not groups:
+        first = min(candidates, key=lambda candidate: candidate.rank)
+        return Plan((_whole_step(analysis.graph, first.name, ()),), dropped=dropped)
+    leads = [choices[nodes[0]] for nodes in groups]
+    if len(groups) == 1 and leads[0].kind == "device":
+        step = _whole_step(analysis.graph, device_of(leads[0]), placements(groups[0]))
+        return Plan((step,), dropped=dropped)
+
+    boundaries = flow.boundaries(groups)
+    shared = _shared_constants(analysis, boundaries)
+    steps = []
+    for lead, nodes, boundary in zip(leads, groups, boundaries, strict=True):
+        fed = (
+            shared
+            if lead.kind == "device"
+            else {value.name for value in flow.nodes[nodes[0]].inputs if value}
+        )
+        inputs = tuple(name for name in boundary.reads if name not in analysis.constants or name in fed)
+        steps.append(
+            Step(device_of(lead), lead.kind, placements(nodes), inputs, boundary.outputs, boundary.after)
+        )
+    used = [*(name for step in steps for name in step.inputs), *analysis.graph.outputs]
+    constants = tuple(dict.fromkeys(name for name in used if name in analysis.constants))
+    return Plan(tuple(steps), _temporaries(analysis, steps), constants, dropped)
+
+
+def _whole_step(graph: Graph, device: str, nodes: Sequence[Placement]) -> Step:
+    return Step(device, "device", tuple(nodes), tuple(graph.inputs), tuple(graph.outputs))
+
+
+def _choose(analysis: Analysis, flow: Dataflow, placer: Placer) -> list[Choice]:
+    choices, unplaced = [], []
+    for node in flow.nodes:
+        if (choice := placer.place(node)) is None:
+            unplaced.append(node)
+        else:
+            choices.append(choice)
+    if not unplaced:
+        return choices
+    lines = [
+        f"  {_node_text(analysis, node)}: {placer.why_unplaced(node)}" for node in unplaced[:_NODES_IN_ERROR]
+    ]
+    if rest := unplaced[_NODES_IN_ERROR:]:
+        lines.append(f"  and {len(rest):,} more: {listed(sorted({node.op_type for node in rest}), 10)}")
+    raise BadDataError(
+        f"No device supports {counted(len(unplaced), 'node')} of {analysis.graph.name}:\n"
+        + "\n".join(lines)
+        + "\nAdd a device that does (with a list of devices, fallback=True lets the CPU take the rest), "
+        "register a Python function for the op, or export the model without it."
+    )
+
+
+def _node_text(analysis: Analysis, node: ir.Node) -> str:
+    name = node.name or next((value.name for value in node.outputs if value.name), "")
+    opsets = node.graph.opset_imports if node.graph is not None else {}
+    opset = opsets.get(node.domain, node.version or "not imported")
+    types = [str(analysis.spec(value.name)) for value in node.inputs if value and value.name]
+    return (
+        f"'{shorten(name)}' ({shorten(node.op_type)}, domain {shorten(node.domain or 'ai.onnx')}, "
+        f"opset {opset}, inputs: {listed(types, 6) or 'none'})"
+    )
+
+
+def _regroup_until_worthwhile(
+    analysis: Analysis, flow: Dataflow, support: Support, placer: Placer, choices: list[Choice]
+) -> Groups:
+    """Group the nodes, and change the `choices` of steps that do not pay for their hand-off."""
+    costly = {
+        device
+        for device, candidate in enumerate(support.devices)
+        if not candidate.free_handoff and support.peers_after(device)
+    }
+    # A node only ever moves to a lesser device. The bound keeps the time linear where moves cascade.
+    for _ in support.devices:
+        devices = [choice.device for choice in choices]
+        groups = group(devices, flow.sources, flow.constant_only)
+        if costly.isdisjoint(devices):
+            return groups
+        owners = [devices[nodes[0]] for nodes in groups]
+        moved = False
+        for index, (nodes, boundary) in enumerate(zip(groups, flow.boundaries(groups), strict=True)):
+            if (device := owners[index]) is None or device not in costly:
+                continue
+            crossing = [name for name in boundary.reads if name not in analysis.constants]
+            size = sum(spec_bytes(analysis.spec(name)) for name in (*crossing, *boundary.outputs))
+            neighbours = owners[max(index - 1, 0) : index + 2]
+            if cheaper := placer.cheaper(device, [flow.nodes[at] for at in nodes], size, neighbours):
+                moved, owners[index] = True, cheaper.device
+                for at in nodes:
+                    choices[at] = cheaper
+        if not moved:
+            return groups
+    return group([choice.device for choice in choices], flow.sources, flow.constant_only)
+
+
+def _shared_constants(analysis: Analysis, boundaries: Sequence[Boundary]) -> set[str | None]:
+    seen: set[str] = set()
+    repeated: set[str] = set()
+    for boundary in boundaries:
+        constants = [name for name in boundary.reads if name in analysis.constants]
+        repeated.update(seen.intersection(constants))
+        seen.update(constants)
+    return {name for name in repeated if analysis.constant_bytes(name) > _SHARED_CONSTANT_BYTES}
+
+
+def _temporaries(analysis: Analysis, steps: Sequence[Step]) -> tuple[Temporary, ...]:
+    readers: dict[str, list[int]] = {}
+    for index, step in enumerate(steps):
+        for name in step.inputs:
+            readers.setdefault(name, []).append(index)
+    return tuple(
+        Temporary(name, analysis.spec(name), index, tuple(readers[name]), analysis.formula(name) is None)
+        for index, step in enumerate(steps)
+        for name in step.outputs
+        if name in readers
+    )
