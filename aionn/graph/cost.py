@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from onnx import ModelProto, NodeProto, TensorProto
 
+from aionn.graph.opsets import plain_domain
 from aionn.tensors import TensorSpec
 
 _SHAPES_DECIDE = """
@@ -53,7 +54,7 @@ def has_fixed_cost(model: ModelProto, inputs: Mapping[str, TensorSpec]) -> bool:
     settled = {"", *(tensor.name for tensor in model.graph.initializer)} - inputs.keys()
     for node in model.graph.node:
         op, reads = node.op_type, node.input[:]
-        sizing = _SIZING_INPUTS.get(("" if node.domain == "ai.onnx" else node.domain, op))
+        sizing = _SIZING_INPUTS.get((plain_domain(node.domain), op))
         if sizing is None or (op == "Cast" and _casts_to_string(node)):
             return False
         if op in ("Shape", "Size") or settled.issuperset(reads):

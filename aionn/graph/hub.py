@@ -106,7 +106,7 @@ def _explain(error: Exception, address: _Address, errors: Any) -> AionnError:
     mistakes = {
         errors.HFValidationError: f"{address.repo!r} is not a valid name for a repository",
         errors.GatedRepoError: f"the repository is gated. Accept its terms on the hub, then {log_in}",
-        errors.RepositoryNotFoundError: f"there is no repository {address.repo!r}. If it is private, {log_in}",
+        errors.RepositoryNotFoundError: f"the repository does not exist. If it is private, {log_in}",
         errors.RevisionNotFoundError: f"the repository has no revision {address.revision!r}",
         errors.RemoteEntryNotFoundError: f"the repository has no file {address.path!r}",
     }

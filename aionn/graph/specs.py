@@ -12,6 +12,7 @@ from aionn.tensors import Dimension, TensorSpec
 
 # Before this IR version every initializer had to be listed as an input, so being listed meant nothing.
 OVERRIDABLE_SINCE = 4
+UNKNOWN = TensorSpec("", None, None, "unknown")
 
 
 def numpy_dtype(element_type: int) -> np.dtype[Any] | None:
@@ -65,6 +66,10 @@ def type_of(spec: TensorSpec) -> TypeProto:
     if spec.kind == "optional":
         return helper.make_optional_type_proto(element)
     return helper.make_map_type_proto(element_type(spec.key_dtype), element)
+
+
+def without_shape(spec: TensorSpec) -> TensorSpec:
+    return replace(spec, shape=None, element=spec.element and without_shape(spec.element))
 
 
 def input_specs(model: ModelProto) -> dict[str, TensorSpec]:

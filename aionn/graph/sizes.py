@@ -1,0 +1,145 @@
+"""Work out the sizes that ONNX's own inference leaves open, since it does no arithmetic on symbols.
+
+The onnx-shape-inference package does most of it. It assumes that a broadcast never stretches a symbolic
+size and that a slice never passes the end, so those two have rules here.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+import onnx_ir as ir
+import onnx_shape_inference
+from onnx import TensorProto
+
+from aionn.graph.flat import FlatNode
+from aionn.graph.folding import plain, slice_arguments, symbolic
+from aionn.graph.formula import Size, Symbols, slice_range
+from aionn.tensors import Array
+
+Sizes: TypeAlias = Sequence[Size | None]
+
+_BROADCASTING = """
+Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean
+Min Mod Mul Or Pow StringConcat Sub Sum Where Xor
+"""
+_SHAPE_KEEPING = """
+Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast CastLike Ceil Celu Clip Cos Cosh CumSum Elu Erf Exp
+Floor Gelu HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log LogSoftmax MeanVarianceNormalization Mish
+Neg Not PRelu Reciprocal Relu Round Selu Sigmoid Sign Sin Sinh Softmax Softplus Softsign Sqrt Tan Tanh
+"""
+_BY_PACKAGE = """
+AveragePool CenterCropPad Col2Im Concat ConstantOfShape Conv ConvInteger ConvTranspose DepthToSpace Flatten
+GridSample LpPool MaxPool OneHot Pad QLinearConv Range Reshape Resize SpaceToDepth Split Tile TopK
+"""
+BROADCASTING = frozenset(_BROADCASTING.split())
+SHAPE_KEEPING = frozenset(_SHAPE_KEEPING.split())
+BY_PACKAGE = frozenset(_BY_PACKAGE.split())
+_ENDLESS = 2**31 - 1
+
+
+class Operand(NamedTuple):
+    """What is known of one input of a node."""
+
+    element_type: int = TensorProto.UNDEFINED
+    shape: tuple[Size, ...] | None = None
+    elements: Array | None = None
+    constant: TensorProto | None = None
+
+
+@functools.cache
+def _registry() -> onnx_shape_inference.OpShapeInferenceRegistry:
+    onnx_shape_inference.registry.collect()
+    return onnx_shape_inference.registry
+
+
+class SizeRules:
+    def __init__(self, symbols: Symbols, opsets: Mapping[str, int]) -> None:
+        self._symbols = symbols
+        self._opsets = opsets
+
+    def shapes(self, node: FlatNode, operands: Sequence[Operand]) -> list[Sizes | None]:
+        """The shapes of the first outputs of a standard op, as far as they follow for certain."""
+        op_type = node.proto.op_type
+        shapes = [operand.shape for operand in operands if operand.shape is not None]
+        if op_type in BY_PACKAGE:
+            return [_sizes(output.shape) for output in self.ask_package(node, operands)]
+        if not operands or (first := operands[0].shape) is None:
+            return []
+        if op_type in SHAPE_KEEPING:
+            return [first]
+        # Before opset 7 an attribute said which axes line up.
+        if op_type in BROADCASTING and len(shapes) == len(operands) and self._opsets[""] >= 7:
+            return [self._broadcast(shapes)]
+        if op_type == "MatMul" and len(shapes) == 2 and min(map(len, shapes)) >= 2:
+            return [[*self._broadcast([shape[:-2] for shape in shapes]), first[-2], shapes[1][-1]]]
+        if op_type == "Expand" and (wanted := operands[-1].elements) is not None:
+            return [self._broadcast([first, self._named(wanted)])]
+        if op_type == "Slice":
+            return [self._slice(node, first, operands)]
+        return []
+
+    def _named(self, elements: Array) -> list[Size]:
+        return [self._symbols.unknown() if size is None else size for size in elements.flat]
+
+    def _broadcast(self, shapes: Sequence[Sequence[Size]]) -> list[Size]:
+        columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+        return [self._symbols.broadcast(column) for column in columns][::-1]
+
+    def _slice(self, node: FlatNode, shape: Sequence[Size], operands: Sequence[Operand]) -> Sizes | None:
+        sizes: list[Size | None] = list(shape)
+        try:
+            for axis, *bounds in slice_arguments(node, [operand.elements for operand in operands]):
+                size, (start, end, step) = shape[axis], bounds
+                if None in bounds:
+                    sizes[axis] = None
+                elif isinstance(size, int) and all(isinstance(bound, int) for bound in bounds):
+                    sizes[axis] = len(slice_range(size, start, end, step))
+                elif (start, step) != (0, 1) or not (end == size or (type(end) is int and end >= _ENDLESS)):
+                    sizes[axis] = self._symbols.sliced(size, start, end, step)
+        except (IndexError, TypeError, ValueError):
+            return None
+        return sizes
+
+    def ask_package(self, node: FlatNode, operands: Sequence[Operand]) -> Sequence[ir.Value]:
+        """Stand-ins for the node's outputs, with what the package makes of them. Empty if it fails."""
+        proto = node.proto
+        infer = _registry().get(proto.domain, proto.op_type, version=self._opsets.get(proto.domain, 1))
+        if infer is None:
+            return ()
+        context = onnx_shape_inference.ShapeInferenceContext(self._opsets)
+        try:
+            inputs = [
+                self._stand_in(name, operand, context) if name else None
+                for name, operand in zip(node.inputs, operands, strict=True)
+            ]
+            attributes = [ir.serde.deserialize_attribute(attribute) for attribute in proto.attribute]
+            stand_in = ir.Node(proto.domain, proto.op_type, inputs, attributes, num_outputs=len(node.outputs))
+            infer(context, stand_in)
+        except Exception:  # whatever it fails on merely stays unknown
+            return ()
+        return stand_in.outputs
+
+    def _stand_in(
+        self, name: str, operand: Operand, context: onnx_shape_inference.ShapeInferenceContext
+    ) -> ir.Value:
+        value = ir.Value(name=name)
+        if operand.element_type:
+            value.dtype = ir.DataType(operand.element_type)
+        if operand.shape is not None:
+            value.shape = ir.Shape(map(symbolic, operand.shape))
+        if operand.constant is not None:
+            value.const_value = ir.serde.deserialize_tensor(operand.constant)
+        elif operand.elements is not None and operand.elements.ndim <= 1:
+            context.set_symbolic_value(value, list(map(symbolic, self._named(operand.elements))))
+        return value
+
+
+def _sizes(shape: ir.Shape | None) -> Sizes | None:
+    if shape is None:
+        return None
+    # The package's own symbols for what it does not know start afresh for each node.
+    return [None if "_d" in str(size) else plain(size) for size in shape]
