@@ -1,0 +1,180 @@
+"""Which nodes ONNX Runtime computes correctly."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import onnx_ir as ir
+from onnx import AttributeProto, GraphProto, NodeProto, TypeProto, ValueInfoProto, helper
+
+from aionn.devices.ort_faults import FAULTS, Operand, Suspect, is_faulty
+from aionn.devices.ort_runtime import QUIET, ort
+from aionn.devices.signature import Signature, newest_opsets, schema_of, signature_of, sizes_of
+from aionn.graph import Graph
+from aionn.graph.nesting import GRAPH_ATTRIBUTES, graphs_in
+
+_VERSIONED_DOMAINS = ("", "ai.onnx.ml")
+# The runtime takes newer element types under this version too.
+_PROBE_IR_VERSION = 10
+_HAS_BODY = frozenset({"If", "Loop", "Scan", "SequenceMap"})
+
+
+class CpuSupport:
+    """Thread-safe. Answers are remembered for the whole process, as they depend only on the runtime."""
+
+    def supports(self, node: ir.Node) -> bool:
+        """Whether ONNX Runtime runs `node` correctly. The nodes of its bodies are not looked at."""
+        if not node.domain and node.op_type in FAULTS and is_faulty(node.op_type, _suspect_of(node)):
+            return False
+        # Most nodes need no shapes, and then share an answer. A few ops are expanded by their sizes.
+        return _takes(signature_of(node)) or _takes(signature_of(node, with_shapes=True))
+
+
+@functools.cache
+def max_opsets() -> Mapping[str, int]:
+    """The newest version of each of ONNX's own domains that the installed runtime loads."""
+    return MappingProxyType({domain: _max_opset(domain) for domain in _VERSIONED_DOMAINS})
+
+
+def doubts(graph: Graph) -> bool:
+    """Whether the model may hold a node that the runtime would load, but is known to get wrong."""
+    model = graph._skeleton
+    return _doubts_graph(model.graph, ()) or any(_doubts_nodes(body.node, ()) for body in model.functions)
+
+
+def _max_opset(domain: str) -> int:
+    value = helper.make_tensor_value_info("value", ir.DataType.FLOAT, None)
+    graph = helper.make_graph([], "probe", [value], [value])
+    version = newest_opsets()[domain]
+    while version > 1 and not _loads(graph, {"": 21, domain: version}):
+        version -= 1
+    return version
+
+
+@functools.lru_cache(maxsize=4096)
+def _takes(node: Signature) -> bool:
+    if node.domain not in _VERSIONED_DOMAINS:
+        # No other host device has these, and probing some of them without shapes kills the process.
+        return _knows(node)
+    opset = min(node.opset, max_opsets()[node.domain])
+    schema = schema_of(node.domain, node.op_type, node.opset)
+    if node.opset > newest_opsets()[node.domain]:
+        # Only a runtime that is newer than onnx can know what the node means.
+        opset = node.opset
+    elif schema is not None and schema.since_version > opset:
+        return False
+    if not node.complete or node.op_type == "Constant":
+        return opset <= max_opsets()[node.domain] and _knows(node)
+    proto = node.node()
+    inputs = [helper.make_value_info(name, kind) for name, kind in node.input_types().items()]
+    outputs = [ValueInfoProto(name=name) for name in proto.output if name]
+    graph = helper.make_graph([proto], "probe", inputs, outputs)
+    return _loads(graph, {"": max_opsets()[""], node.domain: opset})
+
+
+def _loads(graph: GraphProto, opsets: Mapping[str, int]) -> bool:
+    imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+    model = helper.make_model(graph, opset_imports=imports, ir_version=_PROBE_IR_VERSION)
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.enable_cpu_mem_arena = False
+    options.log_severity_level = QUIET
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        ort.InferenceSession(
+            model.SerializeToString(), options, providers=["CPUExecutionProvider"], enable_fallback=False
+        )
+    except MemoryError:
+        raise
+    except Exception:
+        return False
+    return True
+
+
+def _knows(node: Signature) -> bool:
+    """Whether it has a kernel for the op, or can expand it into others."""
+    key = node.domain, node.op_type
+    if key in _kernels() or key == ("", "Constant"):
+        return True
+    schema = schema_of(*key, node.opset)
+    expands = schema is not None and (schema.has_function or schema.has_context_dependent_function)
+    return expands and not node.domain
+
+
+@functools.cache
+def _kernels() -> frozenset[tuple[str, str]]:
+    kernels = ort.capi._pybind_state.get_all_opkernel_def()
+    return frozenset((k.domain, k.op_name) for k in kernels if k.provider == "CPUExecutionProvider")
+
+
+def _suspect_of(node: ir.Node) -> Suspect:
+    inputs = {i: Operand(int(v.dtype or 0), sizes_of(v)) for i, v in enumerate(node.inputs) if v is not None}
+    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    return Suspect(attributes, inputs, frozenset(i for i, value in enumerate(node.outputs) if value.name))
+
+
+class _Scope:
+    """What a graph declares of its values. It is indexed on first use, which most graphs never make."""
+
+    def __init__(self, graph: GraphProto) -> None:
+        self._graph = graph
+
+    @functools.cached_property
+    def declared(self) -> dict[str, Any]:
+        graph = self._graph
+        declared: dict[str, Any] = {v.name: v.type for v in (*graph.value_info, *graph.input)}
+        return declared | {t.name: Operand(t.data_type, t.dims) for t in graph.initializer}
+
+
+class _Operands(Mapping[int, Operand]):
+    def __init__(self, names: Sequence[str], scopes: tuple[_Scope, ...]) -> None:
+        self._names = {position: name for position, name in enumerate(names) if name}
+        self._scopes = scopes
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __iter__(self) -> Any:
+        return iter(self._names)
+
+    def __getitem__(self, position: int) -> Operand:
+        name = self._names[position]
+        found = next((scope.declared[name] for scope in self._scopes if name in scope.declared), Operand())
+        if not isinstance(found, TypeProto):
+            return found
+        tensor = found.tensor_type
+        shape = [size.dim_value if size.HasField("dim_value") else None for size in tensor.shape.dim]
+        return Operand(tensor.elem_type, shape if tensor.HasField("shape") else None)
+
+
+def _doubts_graph(graph: GraphProto, scopes: tuple[_Scope, ...]) -> bool:
+    return _doubts_nodes(graph.node, (_Scope(graph), *scopes))
+
+
+def _doubts_nodes(nodes: Iterable[NodeProto], scopes: tuple[_Scope, ...]) -> bool:
+    for node in nodes:
+        op_type = node.op_type
+        if op_type in FAULTS and node.domain in ("", "ai.onnx") and _doubts_node(node, scopes):
+            return True
+        if op_type in _HAS_BODY:
+            bodies = (g for a in node.attribute if a.type in GRAPH_ATTRIBUTES for g in graphs_in(a))
+            if any(_doubts_graph(body, scopes) for body in bodies):
+                return True
+    return False
+
+
+def _doubts_node(node: NodeProto, scopes: tuple[_Scope, ...]) -> bool:
+    # Only inlining tells the value of an attribute that a function's caller gives.
+    if any(attribute.ref_attr_name for attribute in node.attribute):
+        return True
+    attributes = {
+        a.name: a.s.decode(errors="replace")
+        if a.type == AttributeProto.STRING
+        else helper.get_attribute_value(a)
+        for a in node.attribute
+    }
+    outputs = frozenset(position for position, name in enumerate(node.output) if name)
+    return is_faulty(node.op_type, Suspect(attributes, _Operands(node.input, scopes), outputs))

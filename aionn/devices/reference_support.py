@@ -1,0 +1,76 @@
+"""Which nodes the `reference` device computes correctly."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+
+import onnx_ir as ir
+from onnx import checker, shape_inference
+
+from aionn.devices.reference_graph import CONSTRUCTS
+from aionn.devices.reference_kernels import Kernel, infer_types
+from aionn.devices.signature import Signature, newest_opsets, schema_of, signature_of
+from aionn.errors import OpFailedError
+
+
+def refusal(node: ir.Node) -> str | None:
+    """Why the device does not take `node`, or None if it does."""
+    signature = signature_of(node)
+    is_wrong = _WRONG.get(node.op_type)
+    if is_wrong is not None and is_wrong(node, signature.opset):
+        return f"onnx.reference gets this form of {node.op_type} wrong"
+    return _refusal(signature)
+
+
+@functools.lru_cache(maxsize=4096)
+def _refusal(node: Signature) -> str | None:
+    schema = schema_of(node.domain, node.op_type, node.opset)
+    if schema is None or node.opset > newest_opsets()[node.domain]:
+        return f"the installed onnx does not define {node.op_type} at opset {node.opset}"
+    if not node.domain and node.op_type in (*CONSTRUCTS, "Constant"):
+        return None
+    opsets = {"": newest_opsets()[""], node.domain: node.opset}
+    try:
+        if node.complete:
+            infer_types(node.node(), node.input_types(), opsets)
+    except checker.ValidationError as error:
+        return f"the node is invalid: {error}"
+    except shape_inference.InferenceError:
+        pass  # It has no sizes to go on, so this proves nothing.
+    try:
+        Kernel(node.node(), opsets)
+    except OpFailedError:
+        return None  # Loading will say what to install.
+    except NotImplementedError:
+        return f"onnx.reference lacks {node.op_type}"
+    except Exception as error:
+        # Without its weights, a node that exists may well fail to build.
+        return None if node.attributes is None else f"onnx.reference refuses the node: {error}"
+    return None
+
+
+def _flattens_from_axis(node: ir.Node, opset: int) -> bool:
+    """Before opset 13, the softmax family works on all axes from `axis` on, and that defaults to 1."""
+    data = node.inputs[0] if node.inputs else None
+    last = len(data.shape) - 1 if data is not None and data.shape is not None else -1
+    axis = node.attributes.get_int("axis")
+    return opset < 13 and not (last == 1 if axis is None else axis in (-1, last))
+
+
+def _aligns_by_axis(node: ir.Node, opset: int) -> bool:
+    return opset < 7 and "axis" in node.attributes
+
+
+def _before(version: int) -> Callable[[ir.Node, int], bool]:
+    return lambda _node, opset: opset < version
+
+
+_WRONG: Mapping[str, Callable[[ir.Node, int], bool]] = {
+    **dict.fromkeys(("Softmax", "LogSoftmax", "Hardmax"), _flattens_from_axis),
+    **dict.fromkeys(
+        ("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Greater", "Less"), _aligns_by_axis
+    ),
+    "Resize": _before(11),
+    "Scan": _before(9),
+}
