@@ -1,0 +1,82 @@
+"""Measurements that need a fresh process. Each imports its own contender, and no other."""
+
+import asyncio
+from functools import partial
+from time import perf_counter
+
+import numpy as np
+
+from tests.benchmarks.harness import longest_stall, memory_now, peak_memory, quiet, seconds_a_call
+
+
+def _arrays(lists):
+    return {name: np.array(value) for name, value in lists.items()}
+
+
+async def _footprint(load, seconds):
+    began = perf_counter()
+    call = await load()
+    loaded = perf_counter() - began
+    await call()
+    alone = peak_memory()
+    await seconds_a_call(call, seconds, callers=64)
+    await quiet()
+    return {"load": loaded, "alone": alone, "crowded": peak_memory()}
+
+
+async def aionn_footprint(path, inputs, seconds):
+    import aionn
+
+    async def load():
+        return partial((await aionn.load(path)).run, _arrays(inputs))
+
+    return await _footprint(load, seconds)
+
+
+async def bare_footprint(path, inputs, seconds, threads):
+    from tests.benchmarks.peers import session
+
+    async def load():
+        return partial(asyncio.to_thread, session(path, threads).run, None, _arrays(inputs))
+
+    return await _footprint(load, seconds)
+
+
+async def aionn_stalls(path, inputs, seconds):
+    import aionn
+
+    loading = asyncio.ensure_future(aionn.load(path))
+    stalls = {"loads": await longest_stall(loading)}
+    call = partial(loading.result().run, _arrays(inputs))
+
+    async def run():
+        await seconds_a_call(call, seconds)
+        await seconds_a_call(call, seconds, callers=64)
+        await quiet()  # The crowd has set off the building of a second session.
+
+    return stalls | {"runs": await longest_stall(run())}
+
+
+async def onnx_load_stall(path):
+    import onnx
+
+    return await longest_stall(asyncio.to_thread(onnx.load, path))
+
+
+async def memory_over_calls(calls, inline):
+    """The resident memory after a tenth of the calls, and after all."""
+    import aionn
+    from tests.support import models
+
+    async def caller(count):
+        for _ in range(count):
+            await model.run(inputs, timeout=60)
+
+    inputs = {"x": np.ones((1, 32), np.float32)}
+    sizes = []
+    async with aionn.Engine(inline=inline) as engine:
+        model = await engine.load(models.mlp())
+        for _ in range(10):
+            await asyncio.gather(*(caller(calls // 100) for _ in range(10)))
+            sizes.append(memory_now())
+    return sizes[0], sizes[-1]
