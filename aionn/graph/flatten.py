@@ -214,7 +214,7 @@ def _sort(graph: FlatGraph, given: set[str]) -> None:
     producers = {name: index for index, node in enumerate(nodes) for name in node.outputs}
     readers: dict[int, list[int]] = {}
     waiting = [0] * len(nodes)
-    captured = {}
+    captured: dict[str, None] = {}
     for index, node in enumerate(nodes):
         for name in node.reads:
             if name in producers:

@@ -39,7 +39,7 @@ def _is_natural(size: Size | None) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _calculate(op_type: str, left: Size | None, right: Size | None) -> Size | None:
+def calculate(op_type: str, left: Size | None, right: Size | None) -> Size | None:
     if left is None or right is None:
         return None
     # ONNX rounds a quotient towards zero, and Python down.
@@ -82,7 +82,7 @@ def fold(node: FlatNode, inputs: Sequence[Array], input_shape: Sequence[Size] | 
 
 def _fold(node: FlatNode, inputs: Sequence[Array], input_shape: Sequence[Size] | None, shape: Shape) -> Any:
     op_type = node.proto.op_type
-    multiply = functools.partial(_calculate, "Mul")
+    multiply: Callable[..., Any] = functools.partial(calculate, "Mul")
     if op_type == "Shape" and input_shape is not None:
         end = node.attribute("end")
         return input_shape[node.attribute("start").i : end.i if end.name else None]
@@ -91,7 +91,7 @@ def _fold(node: FlatNode, inputs: Sequence[Array], input_shape: Sequence[Size] |
     if op_type in _KEEP_ELEMENTS or op_type == "Cast":
         return inputs[0]
     if op_type in _ARITHMETIC:
-        return _each(functools.partial(_calculate, op_type), inputs[0], inputs[1])
+        return _each(functools.partial(calculate, op_type), inputs[0], inputs[1])
     match op_type:
         case "Neg":
             return _each(multiply, inputs[0], np.array(-1, object))

@@ -13,7 +13,7 @@ from typing import cast
 
 import numpy as np
 import onnx_ir as ir
-from onnx import TensorProto, TypeProto, numpy_helper, shape_inference
+from onnx import TensorProto, TypeProto, helper, numpy_helper, shape_inference
 
 from aionn.graph import control
 from aionn.graph.flat import FlatGraph, FlatModel, FlatNode
@@ -21,7 +21,7 @@ from aionn.graph.folding import MOST_ELEMENTS, fold
 from aionn.graph.formula import ShapeFormula, Size, Symbols
 from aionn.graph.nesting import callee_key
 from aionn.graph.opsets import schema_of
-from aionn.graph.sizes import BROADCASTING, SHAPE_KEEPING, Operand, SizeRules, Sizes
+from aionn.graph.sizes import BROADCASTING, SHAPE_KEEPING, Operand, SizeRules, Sizes, onnx_sizes_hold
 from aionn.graph.specs import UNKNOWN, element_type, numpy_dtype, spec_of, type_of, without_shape
 from aionn.graph.weights import is_stub
 from aionn.tensors import Array, Shape, TensorSpec
@@ -110,9 +110,9 @@ class Inference:
         else:
             outputs = self._ask_onnx(node, inputs) or self._guess_types(node, inputs)
         outputs += [UNKNOWN] * (len(node.outputs) - len(outputs))
-        if is_standard and _sizes_are_disputed(node):
+        if is_standard and not onnx_sizes_hold(node, [self._shape(name) for name in node.reads]):
             outputs = [replace(spec, shape=spec.shape and (None,) * len(spec.shape)) for spec in outputs]
-        elif is_standard and self._is_thorough and any(map(_is_open, outputs)):
+        if is_standard and self._is_thorough and any(map(_is_open, outputs)):
             for index, sizes in enumerate(self._rules.shapes(node, self._operands(node))[: len(outputs)]):
                 outputs[index] = _completed(outputs[index], sizes)
         for name, spec in zip(node.outputs, outputs, strict=False):
@@ -143,13 +143,8 @@ class Inference:
         """The types of a kept function's outputs or of a vendor's op, where the model declares none."""
         if node.proto.domain and all(name in self._model.declared for name in node.outputs):
             return []
-        if (function := self._model.functions.get(callee_key(node.proto))) is not None:
-            types = [_cached_type(without_shape(spec)) for spec in inputs]
-            try:
-                found = shape_inference.infer_function_output_types(function, types, node.proto.attribute)
-            except Exception:  # its C++ throws many kinds
-                return []
-            return [without_shape(spec_of("", output)) for output in found]
+        if callee_key(node.proto) in self._model.functions:
+            return self._call_types(node)
         if any(spec.kind != "tensor" for name, spec in zip(node.inputs, inputs, strict=True) if name):
             return []
         return [
@@ -158,6 +153,22 @@ class Inference:
             else UNKNOWN
             for value in self._rules.ask_package(node, self._operands(node))
         ]
+
+    def _call_types(self, node: FlatNode) -> list[TensorSpec]:
+        inputs = [
+            helper.make_value_info(name, type_of(without_shape(self._specs.get(name, UNKNOWN))))
+            for name in node.reads
+        ]
+        model = helper.make_model(
+            helper.make_graph([node.proto], "call", inputs, []),
+            opset_imports=[helper.make_opsetid(*opset) for opset in self._model.opsets.items()],
+            functions=list(self._model.functions.values()),
+        )
+        try:
+            found = {value.name: value.type for value in shape_inference.infer_shapes(model).graph.value_info}
+        except Exception:  # its C++ throws many kinds
+            return []
+        return [without_shape(spec_of("", found.get(name, TypeProto()))) for name in node.outputs]
 
     def _operands(self, node: FlatNode) -> list[Operand]:
         return [
@@ -232,12 +243,3 @@ def _completed(spec: TensorSpec, sizes: Sizes | None) -> TensorSpec:
     sizes = [None if isinstance(size, int) and size < 0 else size for size in sizes]
     pairs = zip(spec.shape or sizes, sizes, strict=True)
     return replace(spec, shape=tuple(size if known is None else known for known, size in pairs))
-
-
-def _sizes_are_disputed(node: FlatNode) -> bool:
-    """Whether runtimes and ONNX's inference can disagree on the sizes of the outputs."""
-    op_type = node.proto.op_type
-    if op_type in ("AveragePool", "LpPool", "MaxPool"):
-        dilated = any(step != 1 for step in node.attribute("dilations").ints)
-        return bool(node.attribute("ceil_mode").i) or (dilated and b"SAME" in node.attribute("auto_pad").s)
-    return op_type in ("STFT", "MaxUnpool")

@@ -1,7 +1,8 @@
 """Work out the sizes that ONNX's own inference leaves open, since it does no arithmetic on symbols.
 
 The onnx-shape-inference package does most of it. It assumes that a broadcast never stretches a symbolic
-size and that a slice never passes the end, so those two have rules here.
+size, that a slice never passes the end and that an argument it cannot read has its default value. So it is
+asked only about the ops listed here, and only when their arguments are known.
 """
 
 from __future__ import annotations
@@ -12,11 +13,11 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
-import onnx_shape_inference
+import onnx_shape_inference  # type: ignore[import-untyped]
 from onnx import TensorProto
 
 from aionn.graph.flat import FlatNode
-from aionn.graph.folding import plain, slice_arguments, symbolic
+from aionn.graph.folding import calculate, plain, slice_arguments, symbolic
 from aionn.graph.formula import Size, Symbols, slice_range
 from aionn.tensors import Array
 
@@ -31,13 +32,15 @@ Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast CastLike Ceil Celu Clip Cos
 Floor Gelu HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log LogSoftmax MeanVarianceNormalization Mish
 Neg Not PRelu Reciprocal Relu Round Selu Sigmoid Sign Sin Sinh Softmax Softplus Softsign Sqrt Tan Tanh
 """
-_BY_PACKAGE = """
-AveragePool CenterCropPad Col2Im Concat ConstantOfShape Conv ConvInteger ConvTranspose DepthToSpace Flatten
+_PACKAGE_OPS = """
+AveragePool CenterCropPad Col2Im Concat Conv ConvInteger ConvTranspose DepthToSpace Flatten
 GridSample LpPool MaxPool OneHot Pad QLinearConv Range Reshape Resize SpaceToDepth Split Tile TopK
 """
 BROADCASTING = frozenset(_BROADCASTING.split())
 SHAPE_KEEPING = frozenset(_SHAPE_KEEPING.split())
-BY_PACKAGE = frozenset(_BY_PACKAGE.split())
+_BY_PACKAGE = frozenset(_PACKAGE_OPS.split())
+_POOLS = ("AveragePool", "LpPool", "MaxPool")
+_ASPECT_POLICY = "keep_aspect_ratio_policy"
 _ENDLESS = 2**31 - 1
 
 
@@ -65,7 +68,7 @@ class SizeRules:
         """The shapes of the first outputs of a standard op, as far as they follow for certain."""
         op_type = node.proto.op_type
         shapes = [operand.shape for operand in operands if operand.shape is not None]
-        if op_type in BY_PACKAGE:
+        if op_type in _BY_PACKAGE and _suits_package(node, operands):
             return [_sizes(output.shape) for output in self.ask_package(node, operands)]
         if not operands or (first := operands[0].shape) is None:
             return []
@@ -78,8 +81,16 @@ class SizeRules:
             return [[*self._broadcast([shape[:-2] for shape in shapes]), first[-2], shapes[1][-1]]]
         if op_type == "Expand" and (wanted := operands[-1].elements) is not None:
             return [self._broadcast([first, self._named(wanted)])]
+        if op_type == "ConstantOfShape" and (wanted := operands[0].elements) is not None:
+            return [list(wanted.flat)]
         if op_type == "Slice":
             return [self._slice(node, first, operands)]
+        if op_type == "Pad" and any(node.inputs[1:2]) and not any(node.inputs[3:]):
+            return [_padded(first, operands[1].elements)]
+        if op_type == "Attention" and len(shapes) >= 3 and len(first) == len(shapes[2]) == 4:
+            return [[*first[:3], shapes[2][3]]]
+        if op_type in _POOLS:
+            return [[*first[:2], *[None] * len(first[2:])]]
         return []
 
     def _named(self, elements: Array) -> list[Size]:
@@ -136,6 +147,35 @@ class SizeRules:
         elif operand.elements is not None and operand.elements.ndim <= 1:
             context.set_symbolic_value(value, list(map(symbolic, self._named(operand.elements))))
         return value
+
+
+def onnx_sizes_hold(node: FlatNode, input_shapes: Sequence[Sequence[Size] | None]) -> bool:
+    """False where ONNX's inference can give sizes other than those that a runtime produces."""
+    op_type = node.proto.op_type
+    if op_type in _POOLS:
+        dilated = any(step != 1 for step in node.attribute("dilations").ints)
+        return not node.attribute("ceil_mode").i and not (dilated and b"SAME" in node.attribute("auto_pad").s)
+    if op_type == "Attention" or (op_type == "Resize" and b"not_" in node.attribute(_ASPECT_POLICY).s):
+        # Here it takes a symbolic size for 0, or ignores it.
+        return all(shape is not None and all(type(size) is int for size in shape) for shape in input_shapes)
+    return op_type not in ("MaxUnpool", "STFT")
+
+
+def _suits_package(node: FlatNode, operands: Sequence[Operand]) -> bool:
+    if not onnx_sizes_hold(node, [None]):
+        return False
+    if node.proto.op_type in ("Pad", "Split"):
+        return all(
+            operands[at].constant is not None for at, name in enumerate(node.inputs) if at % 2 and name
+        )
+    return True
+
+
+def _padded(shape: Sequence[Size], pads: Array | None) -> Sizes | None:
+    if pads is None or pads.shape != (2 * len(shape),):
+        return None
+    extra = map(functools.partial(calculate, "Add"), pads[: len(shape)], pads[len(shape) :])
+    return [calculate("Add", size, more) for size, more in zip(shape, extra, strict=True)]
 
 
 def _sizes(shape: ir.Shape | None) -> Sizes | None:

@@ -97,7 +97,7 @@ class View:
 def _ir_type(spec: TensorSpec) -> ir.TypeProtocol | None:
     if spec.kind == "tensor" and spec.dtype is not None:
         return ir.TensorType(ir.DataType(element_type(spec.dtype)))
-    element = spec.element and _ir_type(spec.element)
+    element = None if spec.element is None else _ir_type(spec.element)
     if element is None or spec.kind == "map":
         return None
     return ir.SequenceType(element) if spec.kind == "sequence" else ir.OptionalType(element)
