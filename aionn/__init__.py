@@ -2,7 +2,7 @@
 
 from aionn.devices import Device
 from aionn.devices.registry import DeviceInfo
-from aionn.engine import Engine, download, list_devices, load
+from aionn.engine import Engine, download, list_devices, load, register_op
 from aionn.errors import (
     AionnError,
     BadDataError,
@@ -55,4 +55,5 @@ __all__ = [
     "download",
     "list_devices",
     "load",
+    "register_op",
 ]

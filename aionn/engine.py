@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import numbers
-from collections.abc import Iterable
+import inspect
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Self
 
 from aionn import loops, process
 from aionn.devices.contract import Device
 from aionn.devices.registry import DeviceInfo, survey
-from aionn.errors import BadDataError
-from aionn.execution.call import check_priority
-from aionn.execution.loading import Loading, Progress, start_download
-from aionn.execution.runtime import Runtime
+from aionn.errors import BadDataError, BadStateError
+from aionn.execution.call import check_count, check_priority, check_seconds
+from aionn.execution.loaded import LoadedModel
+from aionn.execution.loading import Loading, Progress, Request, start_download
+from aionn.execution.runtime import CustomOp, Runtime
 from aionn.graph import ModelSource
 from aionn.model import CompiledModel
 from aionn.scheduling.queue import Priority
@@ -25,7 +26,8 @@ class Engine:
 
     `devices` are the candidates for automatic placement. `threads` defaults to the cores that the
     process may use. `max_pending` bounds each device's queue. With `inline=False`, not even a tiny
-    model runs on the event loop.
+    model runs on the event loop. `memory_limit` is the most bytes of one buffer that the engine sizes
+    for a device; the default is half of the memory. `rest_seconds` is a failing device's first rest.
     """
 
     def __init__(
@@ -35,14 +37,49 @@ class Engine:
         threads: int | None = None,
         max_pending: int = 16384,
         inline: bool = True,
+        memory_limit: int | None = None,
+        rest_seconds: float = 1.0,
     ) -> None:
         self._candidates = _check_devices(devices)
-        threads = process.usable_cores() if threads is None else _check_count("threads", threads, least=1)
-        self._runtime = Runtime(threads, _check_count("max_pending", max_pending, least=0), inline)
+        if check_seconds("rest_seconds", rest_seconds) is None or rest_seconds < 0:
+            raise BadDataError(f"rest_seconds must be zero or more, not {rest_seconds!r}")
+        if memory_limit is None:
+            memory_limit = process.usable_memory() // 2
+        self._runtime = Runtime(
+            threads=process.usable_cores() if threads is None else check_count("threads", threads, least=1),
+            max_pending=check_count("max_pending", max_pending, least=0),
+            inline=inline,
+            memory_limit=check_count("memory_limit", memory_limit, least=1),
+            rest_seconds=rest_seconds,
+        )
 
     @property
     def threads(self) -> int:
         return self._runtime.threads
+
+    @property
+    def in_flight(self) -> int:
+        """How many executions have begun and not ended."""
+        return sum(
+            len(model.running) for model in self._runtime.tenants.copy() if isinstance(model, LoadedModel)
+        )
+
+    def register_op(self, op_type: str, function: Callable[..., Any], *, domain: str = "") -> None:
+        """Compute nodes of this type with `function(*inputs, **attributes)`, in models loaded from now on.
+
+        It returns one value, or a tuple of them. An async function runs on the event loop that calls this.
+        """
+        if not (isinstance(op_type, str) and isinstance(domain, str) and callable(function)):
+            raise BadDataError("register_op takes an op type, a function, and optionally domain='...'")
+        home = None
+        if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
+            try:
+                home = loops.TaskStarter()
+            except RuntimeError as error:
+                raise BadStateError(
+                    f"register the async op {op_type!r} inside the event loop that runs it"
+                ) from error
+        self._runtime.custom_ops["" if domain == "ai.onnx" else domain, op_type] = CustomOp(function, home)
 
     async def load(
         self,
@@ -59,7 +96,13 @@ class Engine:
             raise BadDataError(
                 "devices is empty. Name at least one, or leave it out for automatic placement."
             )
-        loading = Loading(self._runtime, source, listed or self._candidates)
+        if not isinstance(fallback, bool | None):
+            raise BadDataError(f"fallback must be True, False or None, not {fallback!r}")
+        explicit = listed is not None
+        request = Request(
+            source, listed or self._candidates, explicit, not explicit if fallback is None else fallback
+        )
+        loading = Loading(self._runtime, request)
         try:
             await loops.wait(loading.result)
         except BaseException:
@@ -87,12 +130,6 @@ class Engine:
         await self.aclose()
 
 
-def _check_count(name: str, value: Any, *, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise BadDataError(f"{name} must be a whole number of at least {least}, not {value!r}")
-    return int(value)
-
-
 def _check_devices(devices: Any) -> list[str | Device]:
     if isinstance(devices, str | Device):
         devices = [devices]
@@ -103,6 +140,8 @@ def _check_devices(devices: Any) -> list[str | Device]:
         name = getattr(device, "name", None) if isinstance(device, Device) else device
         if not isinstance(name, str):
             raise BadDataError(f"a device is a name or a Device object with a `name`, not {device!r}")
+        if isinstance(device, Device) and name in ("cpu", "reference", "engine"):
+            raise BadDataError(f"the name {name!r} is the engine's own. Give the device another.")
         if by_name.setdefault(name, device) != device:
             raise BadDataError(f"two different devices are named {name!r}. Give each its own name.")
     return list(by_name.values())
@@ -134,6 +173,11 @@ async def load(
     automatically and may fall back to the CPU. `priority` is the default for its calls.
     """
     return await _default_engine().load(source, devices=devices, fallback=fallback, priority=priority)
+
+
+def register_op(op_type: str, function: Callable[..., Any], *, domain: str = "") -> None:
+    """`Engine.register_op` on the default engine."""
+    _default_engine().register_op(op_type, function, domain=domain)
 
 
 async def download(url: str, progress: Progress | None = None) -> Path:

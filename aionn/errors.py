@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Self
 
 if TYPE_CHECKING:
     from aionn.report import Report
@@ -34,6 +35,13 @@ class AionnError(Exception):
 
     code: ResultCode = ResultCode.OP_FAILED
     report: Report | None = None
+
+    def _again(self) -> Self:
+        """The same failure as a new exception, for another call to hang its own report on."""
+        twin = copy.copy(self)
+        twin.report = None
+        twin.__cause__ = self.__cause__
+        return twin
 
 
 class BadDataError(AionnError, ValueError):

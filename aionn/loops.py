@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import sys
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Coroutine
+from contextvars import Context
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 import anyio.lowlevel
 
 from aionn.signals import Signal
+
+T = TypeVar("T")
 
 TURN_BUDGET = 0.001
 
@@ -61,15 +65,14 @@ def _asyncio_loop() -> asyncio.AbstractEventLoop | None:
     return loop if loop is not None and asyncio.current_task(loop) is not None else None
 
 
-def _trio_caller() -> Callable[[Callable[[], object]], None]:
+def _trio_token() -> Any:
     # anyio's own way in from a thread blocks until the loop answers, which a worker must never do.
-    token: Any = anyio.lowlevel.current_token().native_token
+    return anyio.lowlevel.current_token().native_token
 
-    def call_soon(callback: Callable[[], object]) -> None:
-        with contextlib.suppress(RuntimeError):  # The run has finished.
-            token.run_sync_soon(callback)
 
-    return call_soon
+def _wake_trio(token: Any, event: anyio.Event) -> None:
+    with contextlib.suppress(RuntimeError):  # The run has finished, so nobody is left to wake.
+        token.run_sync_soon(event.set)
 
 
 async def wait(signal: Signal[Any]) -> None:
@@ -88,7 +91,7 @@ async def wait(signal: Signal[Any]) -> None:
             return
     else:
         event = anyio.Event()
-        wake = partial(_trio_caller(), event.set)
+        wake = partial(_wake_trio, _trio_token(), event)
         if not signal.subscribe(wake):
             return
         woken = event.wait()
@@ -102,16 +105,93 @@ async def wait(signal: Signal[Any]) -> None:
 async def wait_to_the_end(signal: Signal[Any], stop: Callable[[], object] | None = None) -> None:
     """Like `wait`, but a cancellation calls `stop` and is passed on only once `signal` is done."""
     try:
-        await wait(signal)
-    except BaseException as interruption:
+        return await wait(signal)
+    except BaseException as first:
         if stop is not None:
             stop()
-        if not isinstance(interruption, GeneratorExit):
-            while not signal.done:
-                # The shield holds off cancel scopes; a further Task.cancel() gets through it.
-                with anyio.CancelScope(shield=True), contextlib.suppress(asyncio.CancelledError):
-                    await wait(signal)
-        raise
+        if isinstance(first, GeneratorExit):
+            raise
+        interruption = first
+    while not signal.done:
+        with anyio.CancelScope(shield=True):
+            try:
+                await wait(signal)
+            except asyncio.CancelledError as later:
+                # Only Task.cancel() gets through the shield. It must win: a cancel scope would
+                # swallow its own cancellation, and the task would live on.
+                if isinstance(interruption, asyncio.CancelledError):
+                    interruption = later
+    try:
+        raise interruption
+    finally:
+        del interruption  # This frame is in its traceback.
+
+
+class TaskStarter:
+    """Starts tasks, from any thread, on the event loop where it was made."""
+
+    def __init__(self) -> None:
+        loop = _asyncio_loop()
+        self._call_soon: Callable[[Callable[[], object]], object]
+        if loop is None:
+            self._call_soon = _trio_token().run_sync_soon
+        else:
+            self._call_soon = loop.call_soon_threadsafe
+        self._loop = loop
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def start(
+        self, function: Callable[[], Awaitable[T]], context: Context, stopped: Signal[None]
+    ) -> Signal[T]:
+        """Run `function` in a copy of `context`, and cancel it if `stopped` is settled."""
+        ended: Signal[T] = Signal()
+        # Holds the scope once the task runs, or None if the stop came first and it never will.
+        claim: list[anyio.CancelScope | None] = []
+
+        async def task() -> None:
+            try:
+                with anyio.CancelScope() as scope:
+                    claim.append(scope)
+                    if claim[0] is scope:
+                        ended.settle(await function())
+            except Exception as error:
+                ended.settle(error=error)
+            finally:
+                ended.settle(error=RuntimeError("its task was cancelled"))
+
+        def stop() -> None:
+            claim.append(None)
+            try:
+                if (scope := claim[0]) is not None:
+                    self._call_soon(scope.cancel)
+                    return
+            except RuntimeError:  # The loop has closed under the task.
+                pass
+            ended.settle(error=stopped.error)
+
+        try:
+            self._call_soon(lambda: self._spawn(task, context.copy(), ended))
+        except RuntimeError:
+            ended.settle(error=RuntimeError("the event loop that registered it has closed"))
+        stopped.when_done(stop)
+        ended.when_done(lambda: stopped.unsubscribe(stop))
+        return ended
+
+    def _spawn(
+        self, task: Callable[[], Coroutine[Any, Any, None]], context: Context, ended: Signal[Any]
+    ) -> None:
+        closing = RuntimeError("the event loop that registered it is closing")
+        if self._loop is None:
+            try:
+                sys.modules["trio"].lowlevel.spawn_system_task(task, context=context)
+            except RuntimeError:
+                ended.settle(error=closing)
+            return
+        running = self._loop.create_task(task(), context=context)
+        self._tasks.add(running)
+        running.add_done_callback(self._tasks.discard)
+        # A task that is cancelled before its first step never reaches its `finally`.
+        running.add_done_callback(lambda _task: ended.settle(error=closing))
 
 
 async def next_turn() -> bool:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import _thread
 import logging
 import threading
+import weakref
 from collections.abc import Mapping
 from time import perf_counter
 from typing import Any, Self
@@ -25,12 +27,19 @@ from aionn.tensors import TensorSpec
 _INLINE_OVERHEAD = 0.000003
 
 
+def _close_dropped(loaded: LoadedModel) -> None:
+    # On a new thread, because the collector may have interrupted code that holds one of our locks.
+    if loaded in loaded.runtime.tenants and loaded.runtime.refusal is None:
+        _thread.start_new_thread(loaded.close, ("the model was dropped",))
+
+
 class CompiledModel:
     """A loaded model. Any number of tasks, on any number of event loops, may await it at once."""
 
     def __init__(self, loaded: LoadedModel, priority: Priority) -> None:
         self._loaded = loaded
         self._defaults = Options(None, priority, None)
+        weakref.finalize(self, _close_dropped, loaded).atexit = False
         self._positions = [name for name, spec in loaded.graph.inputs.items() if spec.required]
 
     @property
@@ -119,14 +128,13 @@ class CompiledModel:
             if loaded.run_inline is not None and not bindings.costly:
                 inputs = bindings.read_now()
                 profile = loaded.profiles.get(signature(inputs))
-        if profile is not None and profile.tiny and not outputs and loaded.run_inline is not None:
+        if profile is not None and profile.tiny and outputs is None and loaded.run_inline is not None:
             # A call with so little time goes the long way, where deadlines are kept.
             in_time = options.timeout is None or options.timeout > TURN_BUDGET
-            if in_time and this_thread.spent < TURN_BUDGET:
-                if (result := self._run_inline(inputs, profile)) is not None:
-                    return result
-            elif in_time:
+            if in_time and this_thread.spent >= TURN_BUDGET:
                 return await self._run_next_turn(Call(options), dict(inputs), profile)
+            if in_time and (result := self._run_inline(inputs, profile)) is not None:
+                return result
         return await self._queue(
             Call(options), bindings or Bindings(loaded.graph, inputs, outputs, ready=True)
         )
@@ -150,9 +158,9 @@ class CompiledModel:
         return InlineOutputs(values, seconds)
 
     async def _run_next_turn(self, call: Call, inputs: dict[str, Any], profile: Profile) -> Outputs:
-        if await loops.next_turn() and perf_counter() < call.deadline:
-            if (result := self._run_inline(inputs, profile)) is not None:
-                return result
+        may_run = await loops.next_turn() and perf_counter() < call.deadline
+        if may_run and (result := self._run_inline(inputs, profile)) is not None:
+            return result
         return await self._queue(call, Bindings(self._loaded.graph, inputs, None, ready=True))
 
     async def _queue(self, call: Call, bindings: Bindings) -> Outputs:
@@ -162,7 +170,7 @@ class CompiledModel:
 
 
 class Execution:
-    """A model bound to its inputs and buffers. It runs once at a time, and reads its inputs anew each time."""
+    """A model bound to its inputs and buffers. It runs once at a time, and reads them anew each time."""
 
     def __init__(
         self, model: CompiledModel, inputs: dict[str, Any], outputs: dict[str, Any], options: Options

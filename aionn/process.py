@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import ctypes
+import functools
 import math
 import os
 import sys
@@ -62,15 +63,20 @@ if hasattr(os, "register_at_fork"):
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores that this process may use, by its CPU affinity and the quotas of its cgroups."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for folder in _cgroup_folders(root, "cpu"):
-        limit = _numbers(folder / "cpu.max") or (
-            _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
-        )
-        if len(limit) == 2 and min(limit) > 0:
-            cores = min(cores, math.ceil(limit[0] / limit[1]))
-    return cores
+    return min([cores, *_cpu_quotas(root)])
 
 
+@functools.cache
+def _cpu_quotas(root: Path) -> list[int]:
+    limits = [
+        _numbers(folder / "cpu.max")
+        or _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
+        for folder in _cgroup_folders(root, "cpu")
+    ]
+    return [math.ceil(limit[0] / limit[1]) for limit in limits if len(limit) == 2 and min(limit) > 0]
+
+
+@functools.cache
 def usable_memory(root: Path = Path("/")) -> int:
     """The bytes of memory that this process may use, or 8 GiB where the system does not say."""
     try:
@@ -108,3 +114,8 @@ def return_free_memory() -> None:
     if sys.platform == "linux":
         with contextlib.suppress(AttributeError, OSError):
             ctypes.CDLL(None).malloc_trim(0)
+
+
+# Read now, because engines are made on the event loop, where no file should be opened.
+usable_cores()
+usable_memory()

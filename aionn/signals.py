@@ -61,6 +61,10 @@ class Signal(Generic[T]):
             _run_flat([callback for callback in callbacks.copy() if callbacks.pop(callback, False)])
         return True
 
+    def follow(self, done: Signal[T]) -> None:
+        """Take the outcome of a signal that is done."""
+        self.settle(*done._outcomes[0])
+
     def subscribe(self, callback: Callback) -> bool:
         """Call `callback` once this is done. If it is done already, return False and never call it."""
         self._callbacks[callback] = True
@@ -129,8 +133,8 @@ async def ended(signal: Signal[Any]) -> None:
         await gate
 
 
-async def unless_stopped(signal: Signal[T], stopped: Signal[None]) -> T:
-    """Wait in a fiber for `signal`, but raise the error of `stopped` if that comes first."""
+async def unless_stopped(signal: Signal[Any], stopped: Signal[None]) -> None:
+    """Like `ended`, but raise the error of `stopped` if that comes first."""
     if not signal.done:
         gate: Signal[None] = Signal()
         signal.when_done(gate.settle)
@@ -140,4 +144,3 @@ async def unless_stopped(signal: Signal[T], stopped: Signal[None]) -> T:
         stopped.unsubscribe(gate.settle)
         if not signal.done:
             stopped.result()
-    return signal.result()

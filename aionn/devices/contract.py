@@ -147,6 +147,9 @@ class Device(abc.ABC):
     remote: bool = False
     """It runs in another process, so a model that kills it must never be tried in this one."""
 
+    _trusted = False
+    """One of our host drivers: its results need no checks, and it takes any valid graph as it is."""
+
     def open(self) -> None:  # noqa: B027 (optional)
         """Start the device, or raise to say why it cannot start."""
 
@@ -159,7 +162,7 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def prepare(self, graph: Graph) -> Program:
-        """Compile `graph`. Other programs may be running meanwhile."""
+        """Compile `graph`: nodes that it supports, and perhaps `Constant`s. Other programs may be running."""
 
     def allocate(self, dtype: np.dtype[Any], shape: tuple[int | None, ...] | None) -> DeviceTensor | None:
         """Make device memory, or return None if it has none. None in `shape` is an unknown dimension."""

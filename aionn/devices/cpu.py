@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from aionn import process
 from aionn.devices.contract import Device, Program, RunContext
+from aionn.devices.cpu_support import CpuSupport
 from aionn.devices.ort_runtime import QUIET, load_error, ort, run_error
 from aionn.devices.ort_values import make_runner
 from aionn.errors import AionnError
@@ -31,12 +32,13 @@ _MEMORY_SHARE = 1 / 16
 class CpuDevice(Device):
     name = "cpu"
     speed = 1.0
+    _trusted = True
 
     def __init__(self, threads: int) -> None:
         self.workers = threads
 
     def supports(self, node: ir.Node) -> bool:
-        return True
+        return CpuSupport().supports(node)
 
     def prepare(self, graph: Graph) -> CpuProgram:
         return CpuProgram(graph, self.workers)
@@ -69,14 +71,15 @@ class CpuProgram(Program):
         context.on_cancel(lambda: setattr(options, "terminate", True))
         pooled = context.threads > 1 and self._threads > 1
         try:
-            if (runner := self._runners.get(pooled)) is not None:
-                return runner(inputs, options)
+            if pooled in self._runners:
+                return self._runners[pooled](inputs, options)
             began = perf_counter()
             outputs = self._first(inputs, options)
         except AionnError:
             raise
         except Exception as error:
-            raise run_error(error) from error
+            # Its traceback would keep the session alive for as long as the caller keeps the error.
+            raise run_error(error) from error.with_traceback(None)
         self._note_wanted(pooled, perf_counter() - began)
         return outputs
 

@@ -20,7 +20,9 @@ ort.disable_telemetry_events()
 QUIET = 4
 
 _OUT_OF_MEMORY = re.compile(r"Failed to allocate|bad_alloc|bad allocation|Available memory of")
-_NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:|Non-zero status code returned ")
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:|Non-zero status code returned "
+)
 _SOURCE_LOCATION = re.compile(r"\S+\.(?:cc|cpp|h):\d+ (?:[^\n]*?\)(?: const)?(?: \[with [^\]]*\])? )?")
 
 

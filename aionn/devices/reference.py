@@ -23,6 +23,7 @@ from aionn.tensors import TensorSpec
 class ReferenceDevice(Device):
     name = "reference"
     speed = 0.01
+    _trusted = True
 
     def __init__(self, threads: int) -> None:
         # One long run must not hold up all others.

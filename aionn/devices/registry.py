@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.metadata import entry_points
+
+import onnx
 
 from aionn.devices.contract import Device
 from aionn.devices.cpu import CpuDevice
 from aionn.devices.ort_runtime import ort
+from aionn.devices.reference import ReferenceDevice
 from aionn.errors import UnavailableDeviceError
 from aionn.inputs import nearest_hint
+
+_ENTRY_POINTS = "aionn.devices"
+_HOSTS: dict[str, Callable[[int], Device]] = {"cpu": CpuDevice, "reference": ReferenceDevice}
 
 
 @dataclass(frozen=True)
@@ -21,12 +29,38 @@ class DeviceInfo:
 
 
 def make_device(name: str, threads: int) -> Device:
-    if name == "cpu":
-        return CpuDevice(threads)
-    raise UnavailableDeviceError(
-        f"there is no device {name!r}; the devices are: cpu.{nearest_hint(name, ['cpu'])}"
-    )
+    """A name is a driver's, and may go on with a colon and an option for it."""
+    if name in _HOSTS:
+        return _HOSTS[name](threads)
+    driver, colon, option = name.partition(":")
+    plugins = entry_points(group=_ENTRY_POINTS)
+    if driver not in plugins.names:
+        known = [*_HOSTS, *sorted(plugins.names)]
+        raise UnavailableDeviceError(
+            f"there is no device {name!r}; the devices are: {', '.join(known)}.{nearest_hint(name, known)}"
+        )
+    device = plugins[driver].load()(*([option] if colon else []))
+    if not isinstance(device, Device):
+        raise UnavailableDeviceError(
+            f"the entry point of {name!r} gave a {type(device).__name__}, not a Device"
+        )
+    return device
 
 
 def survey(threads: int) -> list[DeviceInfo]:
-    return [DeviceInfo("cpu", True, f"ONNX Runtime {ort.__version__}, {threads} threads")]
+    found = [
+        DeviceInfo("cpu", True, f"ONNX Runtime {ort.__version__}, {threads} threads"),
+        DeviceInfo(
+            "reference", True, f"onnx.reference {onnx.__version__}, for nodes that ONNX Runtime lacks"
+        ),
+    ]
+    for plugin in entry_points(group=_ENTRY_POINTS):
+        try:
+            device = make_device(plugin.name, threads)
+            device.open()
+            device.close()
+        except Exception as error:
+            found.append(DeviceInfo(plugin.name, False, str(error)))
+        else:
+            found.append(DeviceInfo(plugin.name, True, plugin.value))
+    return found

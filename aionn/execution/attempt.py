@@ -2,57 +2,119 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+
 from aionn.devices.contract import Program, RunContext
-from aionn.errors import MissedDeadlineError, ResultCode, as_aionn_error
+from aionn.errors import AionnError, OutputInsufficientSizeError, ResultCode, as_aionn_error
 from aionn.execution.call import Call
+from aionn.execution.promises import check_shape, checked_results
 from aionn.execution.runtime import OpenDevice, Runtime
-from aionn.graph import Graph
-from aionn.report import Attempt
+from aionn.execution.sizing import Sizer, trimmed
 from aionn.scheduling.queue import Job
+from aionn.tensors import Shape
+
+Values = dict[str, Any]
+
+
+class Task:
+    """What stays the same over the attempts of one step, and the buffer sizes that grow between them."""
+
+    __slots__ = ("expected", "inputs", "sizes", "targets")
+
+    def __init__(self, inputs: Values, targets: Mapping[str, Any]) -> None:
+        self.inputs = inputs
+        self.targets = targets
+        self.expected: Mapping[str, Shape] = {}
+        self.sizes: dict[str, int] = {}
 
 
 @dataclass(frozen=True, eq=False)
-class DeviceStep:
-    """A graph, prepared on a device."""
+class OnDevice:
+    """A program with its device. `sizer` is None for a driver of our own that allocates its outputs."""
 
     runtime: Runtime
     device: OpenDevice
-    graph: Graph
     program: Program
+    index: int
+    has_loop: bool = False
+    sizer: Sizer | None = None
 
-    async def attempt(self, call: Call, inputs: dict[str, Any]) -> dict[str, Any]:
+    async def attempt(self, call: Call, task: Task) -> Values:
         queued_at = perf_counter()
 
-        def work(threads: int) -> dict[str, Any]:
+        def work(threads: int) -> Values:
             call.account.queued_time += perf_counter() - queued_at
             call.raise_if_stopped()
-            return self._run(call, inputs, RunContext(call.stopped, threads))
+            return self._run(call, task, threads)
 
         return await call.on_worker(self.device.lane, Job(work, call.options.priority))
 
-    def _run(self, call: Call, inputs: dict[str, Any], context: RunContext) -> dict[str, Any]:
-        account, clock, loop_timeout = call.account, self.runtime.clock, call.options.loop_timeout
+    def _run(self, call: Call, task: Task, threads: int) -> Values:
+        account, clock = call.account, self.runtime.clock
+        context = RunContext(call.stopped, threads)
         began = perf_counter()
         timer = None
-        if loop_timeout is not None and self.graph.has_loop:
-            overrun = MissedDeadlineError(f"a loop ran for longer than loop_timeout={loop_timeout:g} s")
-            timer = clock.call_at(began + loop_timeout, lambda: call.stopped.settle(error=overrun))
+        if self.has_loop and (seconds := call.options.loop_timeout) is not None:
+            timer = clock.call_at(began + seconds, lambda: call.end_loop(seconds))
         code = ResultCode.NO_ERROR
         try:
-            return dict(self.program.run(inputs, context))
+            if self.sizer is None:
+                results = dict(self.program.run(task.inputs, context))
+            else:
+                results = self._run_checked(self.sizer, task, context)
+            if task.targets:
+                _check_room(results, task.targets)
+            return results
         except BaseException as failure:
-            error = as_aionn_error(call.stopped.error or failure, f"device {self.device.name!r}")
+            error = self._as_error(call.stopped.error or failure)
             code = error.code
             raise error from error.__cause__
         finally:
             account.driver_time += perf_counter() - began
-            account.attempts.append(Attempt(0, self.device.name, code))
+            call.record(self.index, self.device.name, code)
             if context.device_time is not None:
                 account.device_time = (account.device_time or 0.0) + context.device_time
             context._finish()
             if timer is not None:
                 clock.cancel(timer)
+
+    def _run_checked(self, sizer: Sizer, task: Task, context: RunContext) -> Values:
+        name = self.device.name
+        own = sizer.allocate(task.sizes)
+        if self.device.driver.needs_buffers:
+            given = {
+                output: array.reshape(-1) for output, array in task.targets.items() if array.dtype.kind != "O"
+            }
+            context.buffers = own | given
+        try:
+            returned = self.program.run(task.inputs, context)
+        except OutputInsufficientSizeError as report:
+            report.shapes = {
+                output: shape for output, shape in report.shapes.items() if output in sizer.specs
+            }
+            for output, shape in report.shapes.items():
+                if shape is not None:
+                    check_shape(name, sizer.specs[output], shape, task.expected.get(output))
+            raise
+        results = checked_results(name, sizer.specs, task.expected, returned, task.inputs)
+        for output, buffer in own.items():
+            results[output] = trimmed(results[output], buffer)
+        return results
+
+    def _as_error(self, failure: BaseException) -> AionnError:
+        error = as_aionn_error(failure, f"device {self.device.name!r}")
+        if error.report is None:
+            return error
+        # It has ended another call already, and a driver has raised the same object again.
+        return error._again()
+
+
+def _check_room(results: Values, targets: Mapping[str, Any]) -> None:
+    if any(results[name].size > target.size for name, target in targets.items()):
+        shapes = {name: value.shape for name, value in results.items() if isinstance(value, np.ndarray)}
+        raise OutputInsufficientSizeError("an output does not fit its buffer", shapes)

@@ -13,7 +13,7 @@ from aionn.inputs import check_names, check_value, read_value
 from aionn.tensors import Array, Shape, TensorSpec, dtype_name, shape_text, start_of
 
 # Converting more elements than this would stall the event loop, so a worker does it.
-_CHEAP_ELEMENTS = 20_000
+_CHEAP_ELEMENTS = 5_000
 _OVERLAP_WORK = 100_000
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import math
 import numbers
+from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any, TypeVar
 
-from aionn.errors import BadDataError, MissedDeadlineError, WorkCancelledError
+from aionn.errors import BadDataError, MissedDeadlineError, ResultCode, WorkCancelledError
 from aionn.report import Attempt, Report
 from aionn.scheduling.lane import Lane
 from aionn.scheduling.queue import Job, Priority
@@ -24,6 +26,12 @@ def check_seconds(name: str, value: Any) -> float | None:
     if isinstance(value, bool) or not isinstance(value, float | numbers.Real) or math.isnan(value):
         raise BadDataError(f"{name} must be a number of seconds or None, not {value!r}")
     return float(value)
+
+
+def check_count(name: str, value: Any, *, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise BadDataError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return int(value)
 
 
 def check_priority(value: Any) -> Priority:
@@ -46,12 +54,13 @@ class Options:
 class Account:
     """What will become the report."""
 
-    __slots__ = ("admitted", "attempts", "began", "device_time", "driver_time", "queued_time")
+    __slots__ = ("admitted", "attempts", "began", "device_time", "driver_time", "fell_back", "queued_time")
 
     def __init__(self) -> None:
         self.began = perf_counter()
         self.admitted = False
         self.attempts: list[Attempt] = []
+        self.fell_back = False
         self.queued_time = 0.0
         self.driver_time = 0.0
         self.device_time: float | None = None
@@ -59,6 +68,7 @@ class Account:
     def report(self) -> Report:
         return Report(
             attempts=tuple(self.attempts),
+            fell_back=self.fell_back,
             queued_time=self.queued_time,
             driver_time=self.driver_time,
             device_time=self.device_time,
@@ -66,10 +76,26 @@ class Account:
         )
 
 
-class Call:
-    """One execution. `stopped` fails, with the reason, when its work should end."""
+class Expired(MissedDeadlineError):
+    """The call's own deadline passed. The caller gets a graded error in its place."""
 
-    __slots__ = ("account", "context", "deadline", "expired", "options", "stopped")
+
+_OWN_INDEX = -1
+
+
+class Call:
+    """One execution, or a part of one. `stopped` fails, with the reason, when its work should end."""
+
+    __slots__ = (
+        "_repeating",
+        "_step",
+        "account",
+        "context",
+        "deadline",
+        "may_fall_back",
+        "options",
+        "stopped",
+    )
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -77,15 +103,54 @@ class Call:
         self.stopped: Signal[None] = Signal()
         self.context = contextvars.copy_context()
         self.deadline = math.inf if options.timeout is None else self.account.began + options.timeout
-        self.expired = False
+        self.may_fall_back = False
+        self._step: int | None = _OWN_INDEX
+        self._repeating = False
+
+    def within(self, step: int | None, *, repeating: bool = False) -> Call:
+        """This call inside an inner plan, whose attempts all count for `step`.
+
+        None is the full fallback, whose result is final. `repeating` is for the body of a loop.
+        """
+        inner = self._clone()
+        inner._step = step
+        inner._repeating |= repeating
+        inner.may_fall_back &= step is not None
+        return inner
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[Call]:
+        """A part of this call that stops with it, and can also be stopped alone."""
+        part = self._clone()
+        part.stopped = Signal()
+
+        def pass_on() -> None:
+            part.stopped.follow(self.stopped)
+
+        self.stopped.when_done(pass_on)
+        try:
+            yield part
+        finally:
+            self.stopped.unsubscribe(pass_on)
+
+    def label(self, index: int) -> int | None:
+        return index if self._step == _OWN_INDEX else self._step
+
+    def record(self, index: int, device: str, code: ResultCode) -> None:
+        attempt = Attempt(self.label(index), device, code)
+        # A loop's million iterations must not make a report of a million lines.
+        if not (self._repeating and attempt in self.account.attempts):
+            self.account.attempts.append(attempt)
 
     def cancel(self, why: str = "the call was cancelled") -> None:
         self.stopped.settle(error=WorkCancelledError(why))
 
     def expire(self) -> None:
-        if not self.stopped.done:
-            self.expired = True
-            self.stopped.settle(error=MissedDeadlineError("the call ran out of time"))
+        self.stopped.settle(error=Expired("the call ran out of time"))
+
+    def end_loop(self, seconds: float) -> None:
+        advice = "Raise loop_timeout if it needs longer."
+        self.stopped.settle(error=MissedDeadlineError(f"a loop ran for more than {seconds:g} s. {advice}"))
 
     def raise_if_stopped(self) -> None:
         # The clock's thread may be late, and work whose deadline has passed must not start.
@@ -93,6 +158,10 @@ class Call:
             self.expire()
         if self.stopped.done:
             self.stopped.result()
+
+    async def offload(self, lane: Lane, function: Callable[[], T]) -> T:
+        """For copies and conversions: the thread that resumed this call may be an event loop's."""
+        return await self.on_worker(lane, Job(lambda _threads: function(), self.options.priority))
 
     async def on_worker(self, lane: Lane, job: Job[T]) -> T:
         """Run `job` on `lane`. A stop drops it from the queue, but waits for it once it runs."""
@@ -103,11 +172,18 @@ class Call:
 
         self.raise_if_stopped()
         account = self.account
-        # Only a call's first job can be refused, and its later ones keep its place in the line.
-        lane.submit(job, bounded=not account.admitted, ahead=account.admitted)
+        # Only a call's first job can be refused. Its later ones keep its place in the line, except
+        # those of a loop, which would then never let anyone else in.
+        lane.submit(job, bounded=not account.admitted, ahead=account.admitted and not self._repeating)
         account.admitted = True
         self.stopped.when_done(drop)
         try:
             return await job
         finally:
             self.stopped.unsubscribe(drop)
+
+    def _clone(self) -> Call:
+        clone = Call.__new__(Call)
+        for slot in Call.__slots__:
+            setattr(clone, slot, getattr(self, slot))
+        return clone

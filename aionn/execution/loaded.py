@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import logging
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from aionn import log, process
 from aionn.devices.cpu import CpuProgram
-from aionn.errors import AionnError, BadDataError, BadStateError, MissedDeadlineError, as_aionn_error
-from aionn.execution.attempt import DeviceStep
+from aionn.errors import (
+    AionnError,
+    BadDataError,
+    BadStateError,
+    MissedDeadlineError,
+    WorkCancelledError,
+    as_aionn_error,
+)
+from aionn.execution.attempt import OnDevice, Values
 from aionn.execution.bindings import Bindings
-from aionn.execution.call import Call
+from aionn.execution.call import Call, Expired
+from aionn.execution.compound import SimplePlan
+from aionn.execution.fallback import NeedsFullFallback
+from aionn.execution.placer import Placer, Prepared
 from aionn.execution.profiles import Profile, Profiles
 from aionn.execution.runtime import FORKED, Runtime
 from aionn.graph import Graph
 from aionn.inputs import describe_shapes
-from aionn.planning import Plan, Step
 from aionn.report import Outputs
-from aionn.scheduling.queue import Job
 from aionn.signals import Fiber, Signal, ended
 
 # A call that spent this share of its time in drivers did not miss its deadline by waiting.
@@ -28,18 +36,29 @@ _BUSY_SHARE = 0.9
 
 
 class LoadedModel:
-    def __init__(self, runtime: Runtime, graph: Graph, step: DeviceStep) -> None:
+    def __init__(
+        self, runtime: Runtime, graph: Graph, placer: Placer, prepared: Prepared, may_fall_back: bool
+    ) -> None:
         self.runtime = runtime
         self.graph = graph
-        self.plan = Plan((Step(step.device.name),))
+        self.plan = prepared.plan
         self.profiles = Profiles()
-        self._step = step
+        self.running: dict[Call, Signal[Any]] = {}
+        self._placer = placer
+        self._prepared: Prepared | None = prepared
+        self._may_fall_back = may_fall_back
+        self._full_fallback = placer.fallback(graph)
         self._refusal: str | None = None
-        self._running: dict[Call, Signal[Any]] = {}
         self._closing: dict[None, Signal[None]] = {}
         self.run_inline = None
-        if runtime.inline and graph.fixed_cost and isinstance(step.program, CpuProgram):
-            self.run_inline = step.program.run_uninterrupted
+        if runtime.inline and graph.fixed_cost and isinstance(prepared, SimplePlan):
+            work = prepared.step.work
+            if (
+                isinstance(work, OnDevice)
+                and work.device is runtime.cpu
+                and isinstance(work.program, CpuProgram)
+            ):
+                self.run_inline = work.program.run_uninterrupted
 
     def check_usable(self) -> None:
         if self.runtime.forked:
@@ -52,14 +71,14 @@ class LoadedModel:
         """Begin an execution. From here on the engine's threads carry it."""
         finished: Signal[Outputs] = Signal()
         # Listed first and checked second, while closing does the reverse: one of the two sees the other.
-        self._running[call] = finished
+        self.running[call] = finished
         Fiber(self._execute(call, bindings, finished))
         return finished
 
     def stop(self, why: str) -> None:
         self.run_inline = None
         # Newest first, or a worker that is freed would start on the calls behind its own.
-        for call in reversed(self._running.copy()):
+        for call in reversed(self.running.copy()):
             call.cancel(why)
 
     def close(self, why: str) -> Signal[None]:
@@ -73,14 +92,18 @@ class LoadedModel:
 
     async def _close(self, why: str) -> None:
         await self.runtime.background.call(lambda: self.stop(why))
-        for finished in self._running.copy().values():
+        for finished in self.running.copy().values():
             await ended(finished)
+        for preparing in self._placer.preparing.copy():
+            await ended(preparing)
         await self.runtime.background.call(self._release)
 
     def _release(self) -> None:
-        with contextlib.suppress(Exception):
-            self._step.program.close()
+        self._placer.close()
+        self._prepared = None
+        del self._full_fallback
         self.graph.close()
+        self.runtime.tenants.discard(self)
         process.return_free_memory()
 
     async def _execute(self, call: Call, bindings: Bindings, finished: Signal[Outputs]) -> None:
@@ -93,33 +116,51 @@ class LoadedModel:
             if call.deadline < math.inf:
                 timer = clock.call_at(call.deadline, call.expire)
             if bindings.costly:
-                reading = Job(lambda _threads: bindings.read(), call.options.priority)
-                values = await call.on_worker(self.runtime.cpu.lane, reading)
+                values = await call.offload(self.runtime.cpu.lane, bindings.read)
             else:
                 values = bindings.read()
             profile = self.profiles.of(values)
-            results = await self._step.attempt(call, values)
+            results = await self._run_plan(call, values, bindings.buffers)
             if call.stopped.done:
                 call.stopped.result()
             profile.observe(call.account.driver_time)
             if bindings.buffers:
-                results = bindings.deliver(results)
+                results = await self._deliver(call, bindings, results)
             outputs = Outputs(results, call.account.report())
         except Exception as failure:
             error = self._explain(failure, call, values, profile)
-        if timer is not None:
-            clock.cancel(timer)
-        if log.wants_debug():
-            self._log(call, error)
-        del self._running[call]
-        finished.settle(outputs, error)
+        except BaseException:  # Ctrl-C, while this still runs on the caller's thread.
+            error = WorkCancelledError("the call was interrupted")
+            call.cancel()
+            raise
+        finally:
+            if timer is not None:
+                clock.cancel(timer)
+            if log.wants_debug():
+                self._log(call, error)
+            del self.running[call]
+            finished.settle(outputs, error)
+
+    async def _run_plan(self, call: Call, values: Values, targets: Mapping[str, Any]) -> Values:
+        assert self._prepared is not None
+        call.may_fall_back = self._may_fall_back
+        try:
+            return await self._prepared.run(call, values, targets)
+        except NeedsFullFallback as need:
+            cause, device = need.error, need.device
+        return await self._full_fallback.run(call, values, targets, cause, (None, device))
+
+    async def _deliver(self, call: Call, bindings: Bindings, results: Values) -> Values:
+        if isinstance(self._prepared, SimplePlan):  # This is still the worker that computed them.
+            return bindings.deliver(results)
+        return await call.offload(self.runtime.cpu.lane, lambda: bindings.deliver(results))
 
     def _explain(
         self, failure: Exception, call: Call, values: dict[str, Any], profile: Profile | None
     ) -> AionnError:
         error = as_aionn_error(failure, f"running {self.graph.name}")
         account = call.account
-        if call.expired and failure is call.stopped.error:
+        if isinstance(failure, Expired):
             graded = self._missed_deadline(call, profile)
             account.attempts = [
                 dataclasses.replace(attempt, code=graded.code) if attempt.code is error.code else attempt

@@ -5,19 +5,23 @@ from __future__ import annotations
 import contextvars
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from time import perf_counter
+from typing import TypeVar
 
 from aionn import log
 from aionn.devices.contract import Device
-from aionn.errors import WorkCancelledError, as_aionn_error
-from aionn.execution.attempt import DeviceStep
+from aionn.errors import BadStateError, WorkCancelledError, as_aionn_error
 from aionn.execution.loaded import LoadedModel
-from aionn.execution.runtime import Runtime
-from aionn.graph import ModelSource, fetch, read_graph
+from aionn.execution.placer import Placer, Prepared
+from aionn.execution.runtime import OpenDevice, Runtime
+from aionn.graph import Graph, ModelSource, fetch, read_graph
+from aionn.planning import Plan
 from aionn.scheduling.lane import start_thread
 from aionn.signals import Fiber, Signal, ended, unless_stopped
 
+T = TypeVar("T")
 Progress = Callable[[int, int | None], object]
 
 
@@ -41,20 +45,32 @@ def start_download(url: str, progress: Progress | None, stopped: Signal[None]) -
     return fetched
 
 
+@dataclass(frozen=True)
+class Request:
+    """`devices` are the user's list if `explicit`, and otherwise the engine's candidates."""
+
+    source: ModelSource
+    devices: Sequence[str | Device]
+    explicit: bool
+    fallback: bool
+
+
 class Loading:
     """A load in progress. If it is stopped, it frees whatever it has made."""
 
-    def __init__(self, runtime: Runtime, source: ModelSource, devices: Sequence[str | Device]) -> None:
+    def __init__(self, runtime: Runtime, request: Request) -> None:
         self._runtime = runtime
+        self._request = request
         self._stopped: Signal[None] = Signal()
         self._context = contextvars.copy_context()
         self._ended: Signal[None] = Signal()
+        self._ended.when_done(lambda: runtime.tenants.discard(self))
         try:
             runtime.admit(self)
-        except BaseException:
+        except BadStateError:
             self._ended.settle()
             raise
-        self.result = Fiber(self._load(source, devices))
+        self.result = Fiber(self._load())
         self.result.when_done(self._ended.settle)
 
     def stop(self, why: str) -> None:
@@ -66,29 +82,26 @@ class Loading:
 
     def abandon(self) -> None:
         """Nobody will take the model, even if it is ready this very moment."""
-        self.stop("the load was cancelled")
-        self.result.when_done(
-            lambda: self.result.error or self.result.result().close("the load was cancelled")
-        )
+        why = "the load was cancelled"
+        self.stop(why)
+        self.result.when_done(lambda: self.result.error or self.result.result().close(why))
 
-    async def _load(self, source: ModelSource, devices: Sequence[str | Device]) -> LoadedModel:
-        runtime, began = self._runtime, perf_counter()
-        opened = [await unless_stopped(runtime.open(device), self._stopped) for device in devices]
+    async def _load(self) -> LoadedModel:
+        runtime, source, began = self._runtime, self._request.source, perf_counter()
+        opened = [await self._await(runtime.open(device)) for device in self._request.devices]
         if isinstance(source, str) and source.startswith("hf://"):
-            source = await unless_stopped(start_download(source, None, self._stopped), self._stopped)
+            source = await self._await(start_download(source, None, self._stopped))
         graph = await runtime.background.call(lambda: read_graph(source))
+        placer = Placer(runtime, graph.name)
         try:
-            if self._stopped.done:
-                self._stopped.result()
-            device = opened[0] if opened else runtime.cpu
-            program = await runtime.background.call(lambda: device.driver.prepare(graph))
+            prepared = await runtime.background.call(lambda: self._prepare(placer, graph, opened))
         except Exception:
             graph.close()
             raise
-        model = LoadedModel(runtime, graph, DeviceStep(runtime, device, graph, program))
+        model = LoadedModel(runtime, graph, placer, prepared, self._request.fallback)
         try:
             runtime.admit(model)
-        except Exception:
+        except BadStateError:
             await ended(model.close("the engine was closed"))
             raise WorkCancelledError("the engine was closed while the model loaded") from None
         log.emit(
@@ -100,3 +113,42 @@ class Loading:
             seconds=perf_counter() - began,
         )
         return model
+
+    async def _await(self, signal: Signal[T]) -> T:
+        await unless_stopped(signal, self._stopped)
+        return signal.result()
+
+    def _prepare(self, placer: Placer, graph: Graph, opened: list[OpenDevice]) -> Prepared:
+        runtime, request = self._runtime, self._request
+        if self._stopped.done:
+            self._stopped.result()
+        # The CPU first, because a tie goes to the earliest.
+        ranked = [(device, 0) for device in sorted(opened, key=lambda device: device is not runtime.cpu)]
+        if not request.explicit:
+            ranked = [*placer.hosts(), *(entry for entry in ranked if not runtime.is_host(entry[0]))]
+        elif request.fallback:
+            ranked += [entry for entry in placer.hosts(rank=1) if entry[0] not in opened]
+        try:
+            return placer.prepare(graph, ranked, whole_model=True)
+        except Exception as failure:
+            error = as_aionn_error(failure, f"preparing {graph.name}")
+            if not request.fallback or all(map(runtime.is_host, opened)):
+                raise error from error.__cause__
+        prepared = placer.prepare(graph, placer.hosts(), whole_model=True)
+        log.emit(
+            logging.WARNING,
+            "fallback",
+            self._context,
+            model=graph.name,
+            code=error.code.name,
+            reason=str(error),
+        )
+        prepared.plan = _with_reason(prepared.plan, f"fallback at load: {error}")
+        return prepared
+
+
+def _with_reason(plan: Plan, reason: str) -> Plan:
+    steps = [
+        replace(step, nodes=tuple(node._replace(reason=reason) for node in step.nodes)) for step in plan.steps
+    ]
+    return replace(plan, steps=tuple(steps))

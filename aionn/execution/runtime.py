@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import time
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from aionn import process
 from aionn.devices.contract import Device
 from aionn.devices.registry import make_device
 from aionn.errors import BadDataError, BadStateError, UnavailableDeviceError
+from aionn.loops import TaskStarter
 from aionn.scheduling.clock import Clock
 from aionn.scheduling.lane import Lane, start_thread
 from aionn.signals import Fiber, Signal, ended
@@ -34,6 +34,14 @@ class OpenDevice:
     lane: Lane
 
 
+@dataclass(frozen=True)
+class CustomOp:
+    """A user's function. An async one has a `home`: the event loop that registered it."""
+
+    function: Callable[..., Any]
+    home: TaskStarter | None
+
+
 class Tenant(Protocol):
     """What lives on an engine, and must end before its devices close."""
 
@@ -43,7 +51,12 @@ class Tenant(Protocol):
 
 
 class Runtime:
-    def __init__(self, threads: int, max_pending: int, inline: bool) -> None:
+    def __init__(
+        self, *, threads: int, max_pending: int, inline: bool, memory_limit: int, rest_seconds: float
+    ) -> None:
+        self.memory_limit = memory_limit
+        self.rest_seconds = rest_seconds
+        self.custom_ops: dict[tuple[str, str], CustomOp] = {}
         self.threads = threads
         self.inline = inline
         self.clock = Clock()
@@ -52,22 +65,28 @@ class Runtime:
         self.refusal: str | None = None
         self.forked = False
         self._max_pending = max_pending
-        self._tenants: weakref.WeakValueDictionary[int, Tenant] = weakref.WeakValueDictionary()
+        self.tenants: set[Tenant] = set()
         self._devices: dict[str | int, Signal[OpenDevice]] = {}
         self._closing: dict[None, Signal[None]] = {}
-        self.cpu = self._start("cpu")
-        self._devices["cpu"] = Signal()
-        self._devices["cpu"].settle(self.cpu)
+        self.cpu, self.reference = self._start("cpu"), self._start("reference")
+        for host in (self.cpu, self.reference):
+            self._devices[host.name] = Signal()
+            self._devices[host.name].settle(host)
         process.watch(self)
+
+    def is_host(self, device: OpenDevice) -> bool:
+        return device is self.cpu or device is self.reference
 
     def check_usable(self) -> None:
         if self.refusal is not None:
             raise BadStateError(self.refusal)
 
     def admit(self, tenant: Tenant) -> None:
+        self.tenants.add(tenant)
         # Listed first and checked second, while closing does the reverse: one of the two sees the other.
-        self._tenants[id(tenant)] = tenant
-        self.check_usable()
+        if self.refusal is not None:
+            self.tenants.discard(tenant)
+            self.check_usable()
 
     def open(self, device: str | Device) -> Signal[OpenDevice]:
         """Start `device` once, however many ask. A failure is not remembered."""
@@ -80,7 +99,7 @@ class Runtime:
             def finish() -> None:
                 if job.error is not None:
                     del self._devices[key]
-                mine.settle(None if job.error else job.result(), job.error)
+                mine.follow(job)
 
             job.when_done(finish)
         return opening
@@ -101,7 +120,7 @@ class Runtime:
 
     def before_exit(self) -> Callable[[float], None]:
         self.refusal = "the interpreter is exiting"
-        for tenant in self._living_tenants():
+        for tenant in self.tenants.copy():
             tenant.stop(self.refusal)
         lanes = self._close_lanes()
 
@@ -116,15 +135,14 @@ class Runtime:
         name = device if isinstance(device, str) else device.name
         try:
             driver = make_device(device, self.threads) if isinstance(device, str) else device
+            if not (isinstance(driver.workers, int) and driver.workers > 0):
+                raise ValueError(f"its `workers` must be a whole number above 0, not {driver.workers!r}")
             driver.open()
         except (UnavailableDeviceError, BadDataError):
             raise
         except Exception as error:
             raise UnavailableDeviceError(f"device {name!r} cannot start: {error}") from error
         return OpenDevice(name, driver, Lane(name, driver.workers, self._max_pending))
-
-    def _living_tenants(self) -> list[Tenant]:
-        return [tenant for reference in self._tenants.valuerefs() if (tenant := reference()) is not None]
 
     def _open_devices(self) -> list[OpenDevice]:
         return [
@@ -140,7 +158,7 @@ class Runtime:
         return lanes
 
     async def _close_tenants(self) -> None:
-        for closing in [tenant.close("the engine was closed") for tenant in self._living_tenants()]:
+        for closing in [tenant.close("the engine was closed") for tenant in self.tenants.copy()]:
             await ended(closing)
 
     def _shut_down(self, closed: Signal[None]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -30,7 +31,7 @@ class Lane:
     A job that has the lane to itself may use `workers` threads; one that has company gets one.
     """
 
-    def __init__(self, name: str, workers: int, max_pending: int | None = None) -> None:
+    def __init__(self, name: str, workers: int, max_pending: int = sys.maxsize) -> None:
         self.name = name
         self.workers = workers
         self._max_pending = max_pending
@@ -47,13 +48,12 @@ class Lane:
         """Queue `job`. Only a `bounded` one is refused when the queue is full."""
         with self._lock:
             waiting = self._queue.size
-            if bounded and self._max_pending is not None:
-                # Jobs that a free worker is about to take are not pending.
-                if waiting - (self.workers - self._running) >= self._max_pending:
-                    raise ResourceExhaustedError(
-                        f"device {self.name!r} has {self._max_pending} calls waiting already. "
-                        "Try again later, or raise the engine's max_pending."
-                    )
+            # Jobs that a free worker is about to take are not pending.
+            if bounded and waiting - (self.workers - self._running) >= self._max_pending:
+                raise ResourceExhaustedError(
+                    f"device {self.name!r} has {self._max_pending} calls waiting already. "
+                    "Try again later, or raise the engine's max_pending."
+                )
             if waiting >= self._coming:
                 self._call_worker()
             self._queue.push(job, ahead=ahead)

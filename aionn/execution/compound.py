@@ -1,0 +1,123 @@
+"""Prepared plans: the simple one, and the compound one with its temporaries."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from aionn.errors import OutputInsufficientSizeError, WorkCancelledError
+from aionn.execution.attempt import Values
+from aionn.execution.call import Call
+from aionn.execution.steps import ComputeStep
+from aionn.graph import Graph
+from aionn.planning import Plan
+from aionn.scheduling.lane import Lane
+from aionn.signals import Fiber, Signal, ended
+
+
+class StepRunner(Protocol):
+    async def run(
+        self, call: Call, inputs: Values, targets: Mapping[str, Any], plan_inputs: Values
+    ) -> Values: ...
+
+
+class SimplePlan:
+    """One step that is the whole graph: no controller and no temporaries."""
+
+    def __init__(self, plan: Plan, step: ComputeStep) -> None:
+        self.plan = plan
+        self.step = step
+
+    async def run(self, call: Call, inputs: Values, targets: Mapping[str, Any]) -> Values:
+        return await self.step.run(call, inputs, targets, inputs)
+
+
+class CompoundPlan:
+    """`constants` are held once for all steps, and include the defaults of inputs that may be left out."""
+
+    def __init__(
+        self, plan: Plan, graph: Graph, runners: Sequence[StepRunner], constants: Values, cpu: Lane
+    ) -> None:
+        self.plan = plan
+        self._runners = runners
+        self._constants = constants
+        self._cpu = cpu
+        self._outputs = graph.outputs
+        self._absent = {name: None for name, spec in graph.inputs.items() if spec.kind == "optional"}
+        produced = (
+            {name for step in plan.steps for name in step.outputs} - graph.inputs.keys() - constants.keys()
+        )
+        self._passed_through = [name for name in graph.outputs if name not in produced]
+        self._readers = {
+            temporary.name: frozenset(temporary.readers)
+            for temporary in plan.temporaries
+            if temporary.name not in graph.outputs
+        }
+        # Steps of one device keep their order, so only different devices overlap.
+        latest: dict[str, int] = {}
+        self._after = []
+        for index, step in enumerate(plan.steps[: len(runners)]):
+            self._after.append({*step.after, latest.get(step.device, -1)} - {-1})
+            latest[step.device] = index
+        self._is_chain = all(index - 1 in after for index, after in enumerate(self._after) if index)
+
+    async def run(self, call: Call, inputs: Values, targets: Mapping[str, Any]) -> Values:
+        given = self._absent | self._constants | inputs
+        values = given.copy()
+        finished: set[int] = set()
+
+        async def run_step(call: Call, index: int) -> None:
+            step = self.plan.steps[index]
+            own_targets = (
+                {name: targets[name] for name in step.outputs if name in targets} if targets else targets
+            )
+            feed = {name: values[name] for name in step.inputs}
+            values.update(await self._runners[index].run(call, feed, own_targets, given))
+            finished.add(index)
+            for name in step.inputs:
+                if name in self._readers and self._readers[name] <= finished:
+                    values.pop(name, None)
+
+        try:
+            if self._is_chain:
+                for index in range(len(self._runners)):
+                    await run_step(call, index)
+            else:
+                await self._overlap(call, run_step)
+        except OutputInsufficientSizeError as error:
+            known = {name: value.shape for name, value in values.items() if isinstance(value, np.ndarray)}
+            known |= error.shapes
+            error.shapes = {name: known[name] for name in self._outputs if name in known}
+            raise
+        if self._passed_through:
+            # What the caller gets is theirs for good, so it cannot be their input or our constant.
+            values |= await call.offload(
+                self._cpu, lambda: {name: copy.deepcopy(values[name]) for name in self._passed_through}
+            )
+        return {name: values[name] for name in self._outputs}
+
+    async def _overlap(self, call: Call, run_step: Callable[[Call, int], Awaitable[None]]) -> None:
+        """Start each step when those before it have ended. The first failure stops the others."""
+        fences: list[Signal[None]] = []
+        failures: list[Exception] = []
+
+        async def after_its_fences(scope: Call, index: int) -> None:
+            for earlier in self._after[index]:
+                await ended(fences[earlier])
+            try:
+                if not failures:
+                    await run_step(scope, index)
+            except Exception as failure:
+                failures.append(failure)
+                scope.stopped.settle(error=WorkCancelledError("another step failed"))
+
+        with call.scope() as scope:
+            for index in range(len(self._runners)):
+                fences.append(Fiber(after_its_fences(scope, index)))
+            for fence in fences:
+                await fence
+        if failures:
+            raise failures[0]

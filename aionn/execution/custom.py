@@ -1,0 +1,120 @@
+"""Users' Python functions as ops. A plain one runs on `reference`, an async one on its own event loop."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from aionn.devices.contract import Program, RunContext
+from aionn.errors import AionnError, BadDataError, OpFailedError, ResultCode, as_aionn_error
+from aionn.execution.attempt import Task, Values
+from aionn.execution.call import Call
+from aionn.execution.runtime import OpenDevice
+from aionn.graph import Analysis
+from aionn.inputs import read_value
+from aionn.loops import TaskStarter
+
+
+class CustomNode(Program):
+    """One node's call of a custom op."""
+
+    def __init__(self, function: Callable[..., Any], node: ir.Node, analysis: Analysis) -> None:
+        self.what = f"custom op {node.op_type!r}"
+        self._function = function
+        self._inputs = [None if value is None else value.name for value in node.inputs]
+        self._outputs = [analysis.spec(value.name) if value.name else None for value in node.outputs]
+        self._attributes = {name: _plain(attribute.value) for name, attribute in node.attributes.items()}
+
+    def run(self, inputs: Mapping[str, Any], context: RunContext) -> Values:
+        try:
+            returned = self.invoke(inputs)
+        except AionnError:
+            raise
+        except Exception as error:
+            raise as_aionn_error(error, self.what) from error
+        return self.results(returned)
+
+    def invoke(self, inputs: Mapping[str, Any]) -> Any:
+        arguments = [_read_only(inputs[name]) if name else None for name in self._inputs]
+        return self._function(*arguments, **self._attributes)
+
+    def results(self, returned: Any) -> Values:
+        values = returned if isinstance(returned, tuple) else (returned,)
+        if len(values) < len(self._outputs):
+            raise OpFailedError(
+                f"{self.what} returned {len(values)} values, but its node has {len(self._outputs)}"
+            )
+        results = {}
+        for spec, value in zip(self._outputs, values, strict=False):
+            if spec is None:
+                continue
+            try:
+                value = _untyped(value) if spec.kind == "unknown" else read_value(spec, value)
+            except (BadDataError, TypeError) as error:
+                raise OpFailedError(
+                    f"{self.what} returned a wrong value for {spec.name!r}: {error}"
+                ) from error
+            # The function may return its input, or an array that it keeps.
+            results[spec.name] = copy.deepcopy(value)
+        return results
+
+
+@dataclass(frozen=True, eq=False)
+class OnLoop:
+    """Attempts an async op. No worker is held while it waits."""
+
+    device: OpenDevice
+    node: CustomNode
+    home: TaskStarter
+    index: int
+    sizer: None = None
+
+    async def attempt(self, call: Call, task: Task) -> Values:
+        call.raise_if_stopped()
+        call.account.admitted = True
+        began = perf_counter()
+        code = ResultCode.NO_ERROR
+        try:
+            returned = await self.home.start(
+                lambda: self.node.invoke(task.inputs), call.context, call.stopped
+            )
+            return await call.offload(self.device.lane, lambda: self.node.results(returned))
+        except Exception as failure:
+            error = as_aionn_error(call.stopped.error or failure, self.node.what)
+            code = error.code
+            raise error from error.__cause__
+        finally:
+            call.account.driver_time += perf_counter() - began
+            call.record(self.index, self.device.name, code)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.numpy() if isinstance(value, ir.TensorProtocol) else value
+
+
+def _read_only(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        value = value.view()
+        value.flags.writeable = False
+        return value
+    return [_read_only(item) for item in value] if isinstance(value, list) else copy.copy(value)
+
+
+def _untyped(value: Any) -> Any:
+    """The model does not say what this value is, so it must be plain from the value itself."""
+    if isinstance(value, list) and all(isinstance(item, np.ndarray) for item in value):
+        return [_untyped(item) for item in value]
+    if not isinstance(value, np.ndarray | np.generic):
+        raise TypeError(
+            f"it is a {type(value).__name__}, and the model declares no type. Return a NumPy array."
+        )
+    dtype = object if value.dtype.kind in "UT" else value.dtype.newbyteorder("=")
+    return np.asarray(value, dtype, order="C")

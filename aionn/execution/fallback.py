@@ -1,0 +1,97 @@
+"""Running a graph on the CPU in place of the device that failed on it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from aionn import log
+from aionn.errors import AionnError, BadDataError
+from aionn.execution.attempt import Values
+from aionn.execution.call import Call
+from aionn.execution.health import Health
+from aionn.signals import Signal, unless_stopped
+
+
+class Runnable(Protocol):
+    async def run(self, call: Call, inputs: Values, targets: Mapping[str, Any]) -> Values: ...
+
+
+class NeedsFullFallback(Exception):
+    """Unwinds a plan whose step failed on the CPU, so that the whole model can be tried there."""
+
+    def __init__(self, error: AionnError, device: str) -> None:
+        self.error = error
+        self.device = device
+
+
+class Deferred:
+    """A plan that is prepared on first need, once, however many calls need it at that moment."""
+
+    def __init__(self, start: Callable[[], Signal[Any]]) -> None:
+        self._start = start
+        self._prepared: dict[None, Signal[Runnable]] = {}
+
+    async def get(self, call: Call) -> Runnable:
+        mine: Signal[Runnable] = Signal()
+        prepared = self._prepared.setdefault(None, mine)
+        if prepared is mine:
+            job = self._start()
+
+            def finish() -> None:
+                # A graph that was refused stays refused. Any other failure may pass.
+                if job.error is not None and not isinstance(job.error, BadDataError):
+                    self._prepared.clear()
+                mine.follow(job)
+
+            job.when_done(finish)
+        await unless_stopped(prepared, call.stopped)
+        if isinstance(prepared.error, AionnError):
+            raise prepared.error._again()
+        return prepared.result()
+
+
+class Fallback:
+    def __init__(self, model: str, on_hosts: Deferred) -> None:
+        self._model = model
+        self._on_hosts = on_hosts
+
+    async def run(
+        self,
+        call: Call,
+        inputs: Values,
+        targets: Mapping[str, Any],
+        cause: AionnError,
+        where: tuple[int | None, str],
+        health: Health | None = None,
+    ) -> Values:
+        """`where` is the step, or None for the whole model, and the device that gave it up.
+
+        `health` is that device's, if it is to blame. It is not when the CPU refuses the data too.
+        """
+        step, device = where
+        log.emit(
+            logging.WARNING,
+            "fallback",
+            call.context,
+            model=self._model,
+            step=step,
+            device=device,
+            code=cause.code.name,
+            reason=str(cause),
+        )
+        try:
+            plan = await self._on_hosts.get(call)
+        except BadDataError as refusal:
+            cause.add_note(f"The CPU could not take over: {refusal}")
+            raise cause from cause.__cause__
+        call.account.fell_back = True
+        try:
+            return await plan.run(call.within(step), inputs, targets)
+        except BadDataError:
+            health = None
+            raise
+        finally:
+            if health is not None:
+                health.failed()

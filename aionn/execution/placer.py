@@ -1,0 +1,255 @@
+"""From a graph to a prepared plan. It blocks, so it runs on the engine's background threads."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+from aionn.devices.contract import Program
+from aionn.devices.cpu_support import doubts, max_opsets
+from aionn.errors import AionnError, BadDataError, OpFailedError, as_aionn_error
+from aionn.execution.attempt import OnDevice
+from aionn.execution.compound import CompoundPlan, SimplePlan, StepRunner
+from aionn.execution.control import Body, ControlStep
+from aionn.execution.custom import CustomNode, OnLoop
+from aionn.execution.fallback import Deferred, Fallback
+from aionn.execution.health import Health
+from aionn.execution.runtime import OpenDevice, Runtime
+from aionn.execution.sizing import Sizer
+from aionn.execution.steps import ComputeStep
+from aionn.execution.untyped import UntypedStep, is_untyped
+from aionn.graph import Analysis, Graph, analyse
+from aionn.graph.nesting import nodes_within
+from aionn.planning import Candidate, Plan, Step, partition, whole_plan
+from aionn.signals import Signal
+
+Prepared = SimplePlan | CompoundPlan
+Ranked = Sequence[tuple[OpenDevice, int]]
+"""Devices with their ranks. Of those that support a node, the lowest rank wins, and then the fastest."""
+
+
+class Placer:
+    """Prepares all the plans of one model, at load and later, and owns their programs."""
+
+    def __init__(self, runtime: Runtime, model: str) -> None:
+        self._runtime = runtime
+        self._model = model
+        self._ops = runtime.custom_ops.copy()
+        self._programs: list[Program] = []
+        self.preparing: set[Signal[Prepared]] = set()
+
+    def hosts(self, rank: int = 0) -> Ranked:
+        return [(self._runtime.cpu, rank), (self._runtime.reference, rank + 1)]
+
+    def prepare(self, graph: Graph, devices: Ranked, *, whole_model: bool = False) -> Prepared:
+        """If it fails, it leaves no program behind."""
+        programs: list[Program] = []
+        try:
+            prepared = self._prepare(graph, devices, whole_model, programs)
+        except BaseException:
+            _close_all(programs)
+            raise
+        self._programs += programs
+        return prepared
+
+    def fallback(self, graph: Graph) -> Fallback:
+        return Fallback(self._model, self._deferred(lambda: self.prepare(graph, self.hosts())))
+
+    def close(self) -> None:
+        _close_all(self._programs)
+
+    def _deferred(self, prepare: Callable[[], Prepared]) -> Deferred:
+        def start() -> Signal[Prepared]:
+            job = self._runtime.background.call(prepare)
+            self.preparing.add(job)
+            job.when_done(lambda: self.preparing.discard(job))
+            return job
+
+        return Deferred(start)
+
+    def _prepare(self, graph: Graph, devices: Ranked, whole_model: bool, programs: list[Program]) -> Prepared:
+        runtime = self._runtime
+        refusal = None
+        if self._is_plain_cpu_work(graph, devices):
+            try:
+                work = OnDevice(
+                    runtime, runtime.cpu, self._program(runtime.cpu, graph, programs), 0, graph.has_loop
+                )
+            except BadDataError as error:
+                refusal = error
+            else:
+                plan = whole_plan(graph, runtime.cpu.name, "ONNX Runtime takes the whole model")
+                return SimplePlan(plan, ComputeStep(work, None, self._health(), whole_model=whole_model))
+        takes_ops = any(device is runtime.reference for device, _ in devices)
+        ops = self._ops if takes_ops else {}
+        try:
+            analysis = analyse(graph, keep=lambda *op: op in ops, max_opsets=max_opsets())
+            plan = partition(
+                analysis,
+                [_candidate(device, rank) for device, rank in devices],
+                is_custom=lambda node: (node.domain, node.op_type) in ops,
+            )
+        except BadDataError as error:
+            if refusal is not None:
+                raise BadDataError(f"{error}\n{refusal}") from refusal.__cause__
+            raise
+        return _Builder(self, analysis, plan, devices, whole_model, programs).build(refusal)
+
+    def _is_plain_cpu_work(self, graph: Graph, devices: Ranked) -> bool:
+        """Whether the model can go to ONNX Runtime as it is, with no analysis at all."""
+        runtime, skeleton = self._runtime, graph._skeleton
+        if devices[0][0] is not runtime.cpu or not all(runtime.is_host(device) for device, _ in devices):
+            return False
+        if self._ops:
+            tops = itertools.chain(skeleton.graph.node, *(function.node for function in skeleton.functions))
+            if any((node.domain, node.op_type) in self._ops for node in nodes_within(tops)):
+                return False
+        return not any(map(is_untyped, graph.inputs.values())) and not doubts(graph)
+
+    def _health(self) -> Health:
+        return Health(self._runtime.rest_seconds)
+
+    def _program(self, device: OpenDevice, graph: Graph, programs: list[Program]) -> Program:
+        program = device.driver.prepare(graph)
+        if not isinstance(program, Program):
+            raise OpFailedError(f"device {device.name!r} prepared a {type(program).__name__}, not a Program")
+        programs.append(program)
+        return program
+
+
+class _Builder:
+    """Turns one plan into its runners."""
+
+    def __init__(
+        self,
+        placer: Placer,
+        analysis: Analysis,
+        plan: Plan,
+        devices: Ranked,
+        whole_model: bool,
+        programs: list[Program],
+    ) -> None:
+        self._placer = placer
+        self._runtime = placer._runtime
+        self._analysis = analysis
+        self._plan = plan
+        self._devices = devices
+        self._by_name = {device.name: device for device, _ in devices}
+        self._whole_model = whole_model and plan.simple
+        self._programs = programs
+
+    def build(self, cpu_refusal: AionnError | None) -> Prepared:
+        analysis, plan, graph = self._analysis, self._plan, self._analysis.graph
+        if plan.simple and (simple := self._with_original_graph(cpu_refusal)) is not None:
+            return simple
+        steps = [step for step in plan.steps if step.nodes]
+        runners: list[StepRunner] = []
+        for index, step in enumerate(steps):
+            if step.kind == "interpreted":
+                steps[index], runner = self._interpreted(index, step)
+                runners.append(runner)
+            else:
+                runners.append(
+                    self._custom(index, step) if step.kind == "custom" else self._piece(index, step)
+                )
+        defaults = [name for name, spec in graph.inputs.items() if spec.has_default]
+        held = [*plan.constants, *defaults, *(name for name in graph.outputs if name in analysis.constants)]
+        constants = {name: analysis.constant(name) for name in dict.fromkeys(held)}
+        if steps:
+            plan = dataclasses.replace(plan, steps=tuple(steps))
+        return CompoundPlan(plan, graph, runners, constants, self._runtime.cpu.lane)
+
+    def _with_original_graph(self, cpu_refusal: AionnError | None) -> SimplePlan | None:
+        """None if the device needs the graph as the analysis has rewritten it."""
+        graph, (step,) = self._analysis.graph, self._plan.steps
+        device = self._by_name[step.device]
+        if any(map(is_untyped, graph.inputs.values())) or (cpu_refusal and device is self._runtime.cpu):
+            return None
+        # Another's driver was asked only about the nodes that are left after inlining and pruning.
+        if not device.driver._trusted and (graph._skeleton.functions or self._plan.dropped):
+            return None
+        try:
+            return SimplePlan(self._plan, self._compute(0, step, graph))
+        except BadDataError:
+            # The label of its opset may be all that the runtime dislikes, and a cut gets an older one.
+            if not device.driver._trusted:
+                raise
+            return None
+
+    def _piece(self, index: int, step: Step) -> StepRunner:
+        analysis, placer, devices = self._analysis, self._placer, self._devices
+        nodes = [analysis.nodes[placement.index] for placement in step.nodes]
+        outputs = [name for name in step.outputs if name not in step.inputs]
+        if untyped := [name for name in step.inputs if is_untyped(analysis.spec(name))]:
+            return UntypedStep(
+                index,
+                untyped,
+                lambda types: placer._deferred(
+                    lambda: placer.prepare(analysis.cut(nodes, step.inputs, outputs, types=types), devices)
+                ),
+            )
+        piece = analysis.cut(nodes, step.inputs, outputs)
+        return self._compute(index, step, piece)
+
+    def _compute(self, index: int, step: Step, graph: Graph) -> ComputeStep:
+        runtime, placer, analysis = self._runtime, self._placer, self._analysis
+        device = self._by_name[step.device]
+        with _naming(device, step):
+            program = placer._program(device, graph, self._programs)
+        sizer = None
+        if device.driver.needs_buffers or not device.driver._trusted:
+            specs = {name: analysis.spec(name) for name in graph.outputs}
+            formulas = {name: formula for name in specs if (formula := analysis.formula(name)) is not None}
+            sizer = Sizer(specs, formulas, runtime.memory_limit)
+        fallback = None if runtime.is_host(device) else placer.fallback(graph)
+        work = OnDevice(runtime, device, program, index, graph.has_loop, sizer)
+        return ComputeStep(work, fallback, placer._health(), whole_model=self._whole_model)
+
+    def _custom(self, index: int, step: Step) -> ComputeStep:
+        node = self._analysis.nodes[step.nodes[0].index]
+        op, reference = self._placer._ops[node.domain, node.op_type], self._runtime.reference
+        program = CustomNode(op.function, node, self._analysis)
+        work = (
+            OnDevice(self._runtime, reference, program, index)
+            if op.home is None
+            else OnLoop(reference, program, op.home, index)
+        )
+        return ComputeStep(work, None, self._placer._health(), whole_model=False)
+
+    def _interpreted(self, index: int, step: Step) -> tuple[Step, ControlStep]:
+        node = self._analysis.nodes[step.nodes[0].index]
+        bodies, plans = {}, []
+        for name in ("then_branch", "else_branch") if node.op_type == "If" else ("body",):
+            graph = self._analysis.body(node, name)
+            prepared = self._placer._prepare(graph, self._devices, False, self._programs)
+            bodies[name] = Body(graph, prepared)
+            plans.append((name, prepared.plan))
+        runner = ControlStep(self._runtime, index, node, self._analysis.opsets[""], bodies)
+        return dataclasses.replace(step, bodies=tuple(plans)), runner
+
+
+def _candidate(device: OpenDevice, rank: int) -> Candidate:
+    driver = device.driver
+    return Candidate(
+        device.name, driver.supports, driver.speed, driver.handoff_seconds, driver.bytes_per_second, rank
+    )
+
+
+@contextlib.contextmanager
+def _naming(device: OpenDevice, step: Step) -> Iterator[None]:
+    try:
+        yield
+    except Exception as failure:
+        error = as_aionn_error(failure, "its driver")._again()
+        nodes = [f"{node.name} ({node.op_type})" for node in step.nodes[:5]]
+        more = f" and {len(step.nodes) - 5} more" if len(step.nodes) > 5 else ""
+        error.args = (f"device {device.name!r} cannot prepare the nodes {', '.join(nodes)}{more}: {error}",)
+        raise error from error.__cause__
+
+
+def _close_all(programs: list[Program]) -> None:
+    while programs:
+        with contextlib.suppress(Exception):  # One driver must not keep the others' memory.
+            programs.pop().close()

@@ -1,0 +1,48 @@
+"""A step that reads values of unknown type. It is planned once a run has shown what they are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from aionn.errors import OpFailedError
+from aionn.execution.attempt import Values
+from aionn.execution.call import Call
+from aionn.execution.fallback import Deferred
+from aionn.tensors import TensorSpec
+
+
+def is_untyped(spec: TensorSpec) -> bool:
+    return spec.dtype is None
+
+
+class UntypedStep:
+    def __init__(
+        self, index: int, names: Sequence[str], plan_for: Callable[[dict[str, TensorSpec]], Deferred]
+    ) -> None:
+        self._index = index
+        self._names = names
+        self._plan_for = plan_for
+        self._plans: dict[tuple[TensorSpec, ...], Deferred] = {}
+
+    async def run(
+        self, call: Call, inputs: Values, targets: Mapping[str, Any], plan_inputs: Values
+    ) -> Values:
+        specs = tuple(_spec_of(name, inputs[name]) for name in self._names)
+        if specs not in self._plans:
+            self._plans.setdefault(specs, self._plan_for({spec.name: spec for spec in specs}))
+        plan = await self._plans[specs].get(call)
+        return await plan.run(call.within(call.label(self._index)), inputs, targets)
+
+
+def _spec_of(name: str, value: Any) -> TensorSpec:
+    if isinstance(value, np.ndarray):
+        return TensorSpec(name, value.dtype, None)
+    if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
+        return TensorSpec(name, value[0].dtype, None, "sequence", _spec_of(name, value[0]))
+    raise OpFailedError(
+        f"the type of {name!r} cannot be told from the model, nor from its value {value!r:.60}. "
+        "Declare it in the graph's value_info."
+    )
