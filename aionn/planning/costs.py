@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-import onnx_ir as ir
+from onnx import AttributeProto
 
 from aionn.tensors import TensorSpec
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 # A few cores of a current CPU.
 _MULTIPLY_ADDS_PER_SECOND = 5e10
@@ -32,9 +36,9 @@ _CONTRACTIONS = frozenset({"Attention", "Einsum", "GroupQueryAttention", "MultiH
 def bodies_of(node: ir.Node) -> list[ir.Graph]:
     bodies: list[ir.Graph] = []
     for attribute in node.attributes.values():
-        if attribute.type is ir.AttributeType.GRAPH:
+        if attribute.type == AttributeProto.GRAPH:
             bodies.append(attribute.as_graph())
-        elif attribute.type is ir.AttributeType.GRAPHS:
+        elif attribute.type == AttributeProto.GRAPHS:
             bodies.extend(attribute.as_graphs())
     return bodies
 

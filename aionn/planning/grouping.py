@@ -33,7 +33,8 @@ def group(devices: Devices, sources: Edges, late: Sequence[bool]) -> Groups:
     starts = {device for device, read in zip(devices, sources, strict=True) if not read}
     # A node with no device runs as soon as it can, so any device may be the first to have a turn.
     firsts = sorted(device for device in (set(devices) if None in starts else starts) if device is not None)
-    attempts = [_take_turns(devices, sources, readers, heights, first) for first in firsts or [None]]
+    openings: Devices = firsts if firsts else (None,)
+    attempts = [_take_turns(devices, sources, readers, heights, first) for first in openings]
     if None in devices or len(set(devices)) > 2:
         attempts = [_merge(devices, sources, readers, groups) for groups in attempts]
     return _postpone(devices, readers, min(attempts, key=len), late.__getitem__)

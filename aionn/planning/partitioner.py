@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-import onnx_ir as ir
-
 from aionn.errors import BadDataError
 from aionn.planning.candidates import Candidate, Support
 from aionn.planning.costs import spec_bytes
@@ -17,6 +15,8 @@ from aionn.planning.plan import Placement, Plan, Step, Temporary
 from aionn.planning.words import counted, listed, shorten
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
+
     from aionn.graph import Analysis, Graph
 
 # Below this size a copy in each step costs little, and lets the runtime fold the constant.
@@ -113,13 +113,13 @@ def _choose(analysis: Analysis, flow: Dataflow, placer: Placer) -> list[Choice]:
 
 
 def _node_text(analysis: Analysis, node: ir.Node) -> str:
-    name = node.name or next((value.name for value in node.outputs if value.name), "")
-    opsets = node.graph.opset_imports if node.graph is not None else {}
-    opset = opsets.get(node.domain, node.version or "not imported")
+    # Exporters may leave a node unnamed, so the value that it gives is the surer way to find it.
+    gives = next(value.name for value in node.outputs if value.name)
+    opset = analysis.opsets.get(node.domain, "not imported")
     types = [str(analysis.spec(value.name)) for value in node.inputs if value and value.name]
     return (
-        f"'{shorten(name)}' ({shorten(node.op_type)}, domain {shorten(node.domain or 'ai.onnx')}, "
-        f"opset {opset}, inputs: {listed(types, 6) or 'none'})"
+        f"'{shorten(node.name or gives)}' ({shorten(node.op_type)}, domain {shorten(node.domain or 'ai.onnx')}, "
+        f"opset {opset}, inputs: {listed(types, 6) or 'none'}, output: '{shorten(gives)}')"
     )
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
-
-import onnx_ir as ir
+from typing import TYPE_CHECKING, NamedTuple
 
 from aionn.planning.candidates import Support
 from aionn.planning.costs import bodies_of, cpu_seconds
 from aionn.planning.plan import StepKind
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 _INTERPRETABLE = frozenset({"If", "Loop", "Scan"})
 _DEFAULT_DOMAINS = ("", "ai.onnx")
