@@ -1,0 +1,1 @@
+"""Shared and device memory objects."""
