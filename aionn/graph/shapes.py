@@ -13,7 +13,7 @@ from typing import cast
 
 import numpy as np
 import onnx_ir as ir
-from onnx import TensorProto, TypeProto, helper, numpy_helper, shape_inference
+from onnx import NodeProto, TensorProto, TypeProto, helper, numpy_helper, shape_inference
 
 from aionn.graph import control
 from aionn.graph.flat import FlatGraph, FlatModel, FlatNode
@@ -107,6 +107,7 @@ class Inference:
         is_standard = not node.proto.domain and not node.bodies
         if node.bodies:
             outputs = control.infer_outputs(node, inputs, self._model.opsets[""], self._body)
+            outputs = outputs or list(map(without_shape, self._ask_onnx(node, inputs)))
         else:
             outputs = self._ask_onnx(node, inputs) or self._guess_types(node, inputs)
         outputs += [UNKNOWN] * (len(node.outputs) - len(outputs))
@@ -128,6 +129,8 @@ class Inference:
         schema = schema_of(proto.domain, proto.op_type, self._model.opsets.get(proto.domain, 1))
         if schema is None or not schema.has_type_and_shape_inference_function:
             return []
+        if node.bodies:
+            node.write(proto := NodeProto())
         constants = {name: self._constants[name] for name in node.reads if name in self._constants}
         # A shape that does not fit may be in a branch that never runs, and the types still hold.
         for specs, data in ((inputs, constants), (map(without_shape, inputs), {})):

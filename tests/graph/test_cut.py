@@ -36,14 +36,14 @@ FUNCTIONS = """g (float[n] x) => (float[n] y) {
     y = Add(u, same)
 }
 <domain: "me", opset_import: ["": 21]>
-scale <by: float = 2.0> (a, low) => (t, b) {
+scale <by: float = 2.0> (a) => (t, b) {
     k = Constant<value_float: float = @by>()
     m = Mul(a, k)
-    t = Clip(m, low)
+    t = Identity(m)
     b = Identity(a)
 }
 <domain: "me", opset_import: ["me": 1]>
-twice (a) => (t) { u = me.scale(a) t = me.scale(u) }
+twice (a) => (t) { u, v = me.scale(a) t, w = me.scale(u) }
 """
 SAMPLES = {
     "captures": (BRANCHES, {"c": TRUE, "x": V}),
@@ -140,6 +140,12 @@ def test_functions_are_inlined_unless_kept(kept, calls):
     analysis = analysed(FUNCTIONS, domains=["me"], keep=lambda _, name: name in kept)
     assert sum(node.domain == "me" for node in analysis.nodes) == calls
     np.testing.assert_array_equal(run_in_pieces(analysis, {"x": V})["y"], 13 * V)
+
+
+def test_a_call_may_omit_inputs_and_outputs():
+    text = """g (float[n] x) => (y) { y = me.clip(x) }
+        <domain: "me", opset_import: ["": 21]> clip (a, low) => (b, c) { b = Clip(a, low) c = Neg(a) }"""
+    np.testing.assert_array_equal(run_in_pieces(analysed(text, domains=["me"]), {"x": V})["y"], V)
 
 
 def test_a_map_crosses_a_cut():
