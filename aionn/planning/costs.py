@@ -6,8 +6,6 @@ import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from onnx import AttributeProto
-
 from aionn.tensors import TensorSpec
 
 if TYPE_CHECKING:
@@ -36,9 +34,10 @@ _CONTRACTIONS = frozenset({"Attention", "Einsum", "GroupQueryAttention", "MultiH
 def bodies_of(node: ir.Node) -> list[ir.Graph]:
     bodies: list[ir.Graph] = []
     for attribute in node.attributes.values():
-        if attribute.type == AttributeProto.GRAPH:
+        # By name, so that importing a plan does not import onnx-ir.
+        if attribute.type.name == "GRAPH":
             bodies.append(attribute.as_graph())
-        elif attribute.type == AttributeProto.GRAPHS:
+        elif attribute.type.name == "GRAPHS":
             bodies.extend(attribute.as_graphs())
     return bodies
 

@@ -92,11 +92,13 @@ def _whole_step(graph: Graph, device: str, nodes: Sequence[Placement]) -> Step:
 
 def _choose(analysis: Analysis, flow: Dataflow, placer: Placer) -> list[Choice]:
     choices, unplaced = [], []
+    # Equal choices share one object: one for each node would set off the collector in a big graph.
+    distinct: dict[Choice, Choice] = {}
     for node in flow.nodes:
         if (choice := placer.place(node)) is None:
             unplaced.append(node)
         else:
-            choices.append(choice)
+            choices.append(distinct.setdefault(choice, choice))
     if not unplaced:
         return choices
     lines = [
@@ -115,10 +117,11 @@ def _choose(analysis: Analysis, flow: Dataflow, placer: Placer) -> list[Choice]:
 def _node_text(analysis: Analysis, node: ir.Node) -> str:
     # Exporters may leave a node unnamed, so the value that it gives is the surer way to find it.
     gives = next(value.name for value in node.outputs if value.name)
+    domain = node.domain or "ai.onnx"
     opset = analysis.opsets.get(node.domain, "not imported")
     types = [str(analysis.spec(value.name)) for value in node.inputs if value and value.name]
     return (
-        f"'{shorten(node.name or gives)}' ({shorten(node.op_type)}, domain {shorten(node.domain or 'ai.onnx')}, "
+        f"'{shorten(node.name or gives)}' ({shorten(node.op_type)}, domain {shorten(domain)}, "
         f"opset {opset}, inputs: {listed(types, 6) or 'none'}, output: '{shorten(gives)}')"
     )
 
