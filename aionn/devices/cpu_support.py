@@ -100,8 +100,9 @@ def _knows(node: Signature) -> bool:
     if key in _kernels() or key == ("", "Constant"):
         return True
     schema = schema_of(*key, node.opset)
-    expands = schema is not None and (schema.has_function or schema.has_context_dependent_function)
-    return expands and not node.domain
+    if schema is None or node.domain:
+        return False
+    return bool(schema.function_opset_versions or schema.context_dependent_function_opset_versions)
 
 
 @functools.cache

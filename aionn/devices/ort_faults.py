@@ -52,7 +52,7 @@ def _average_pool(node: Suspect) -> bool:
 def _attention(node: Suspect) -> bool:
     # Its scores hold the lowest finite number where the causal mask calls for minus infinity.
     if 3 in node.outputs and node.attributes.get("is_causal"):
-        return node.attributes.get("qk_matmul_output_mode") in (1, 2)
+        return node.attributes.get("qk_matmul_output_mode") == 2
     # It refuses a mask that is shorter than the keys, which is to be padded.
     masked, keys = node.operand(3).size(-1), node.operand(1).size(-2)
     return masked is not None and keys is not None and masked < keys
@@ -72,10 +72,15 @@ FAULTS: Mapping[str, Callable[[Suspect], bool]] = {
     "AveragePool": _average_pool,
     "Cast": lambda node: node.attributes.get("to") in _SUB_BYTE_INTEGERS,
     "CastLike": lambda node: node.operand(1).element_type in _SUB_BYTE_INTEGERS,
-    "ConvInteger": _has_zero_point_per_channel,
+    "Conv": _pads_without_dilation,
+    "ConvInteger": lambda node: _pads_without_dilation(node) or _has_zero_point_per_channel(node),
+    "GridSample": lambda node: (
+        node.attributes.get("mode") == "cubic" and len(node.operand(0).shape or ()) > 4
+    ),
     "LpPool": _pads_without_dilation,
     "MaxPool": _pads_without_dilation,
     "MaxUnpool": lambda node: len(node.attributes.get("kernel_shape", ())) > 3,
+    "QLinearConv": _pads_without_dilation,
     "ReduceMax": _reduces_no_booleans,
     "ReduceMin": _reduces_no_booleans,
 }

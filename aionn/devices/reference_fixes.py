@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from aionn.devices.reference_pools import average_pool, lp_pool, max_pool
 from aionn.tensors import Array
 
 _DOTTED_I_LANGUAGES = ("tr", "az")
@@ -53,20 +54,32 @@ def _case_changer(change: Callable[[str], str], special: Mapping[str, str]) -> C
     return lambda word: "".join(map(change_one, word))
 
 
-def _refuse_integer_zero(_dividend: Array, divisor: Array) -> None:
+def _refuse_integer_zero(dividend: Array, divisor: Array) -> list[Array]:
     if divisor.dtype.kind in "iu" and not divisor.all():
         raise ZeroDivisionError("integer division by zero")
+    return [dividend, divisor]
+
+
+def _with_whole_indices(indices: Array, depth: Array, values: Array) -> list[Array]:
+    return [indices.astype(np.int64), depth.astype(np.int64).reshape(()), values]
 
 
 # By domain and op. Each takes the node's inputs, then its attributes by name.
 REPLACEMENTS: Mapping[tuple[str, str], Callable[..., Sequence[Any]]] = {
+    ("", "AveragePool"): average_pool,
+    ("", "LpPool"): lp_pool,
+    ("", "MaxPool"): max_pool,
     ("", "Optional"): _optional,
     ("", "SequenceInsert"): _sequence_insert,
     ("", "StringNormalizer"): _string_normalizer,
 }
 
-# These raise for inputs that the op would answer with nonsense.
-GUARDS: Mapping[str, Callable[..., None]] = {
+# These stand before an op, and refuse or convert inputs that it would answer with nonsense.
+GUARDS: Mapping[str, Callable[..., list[Any]]] = {
     "Div": _refuse_integer_zero,
     "Mod": _refuse_integer_zero,
+    "OneHot": _with_whole_indices,
 }
+
+# The implementations for earlier opsets are wrong, and this one means the same in inference.
+LEAST_OPSETS: Mapping[str, int] = {"BatchNormalization": 15}

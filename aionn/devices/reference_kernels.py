@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, NodeProto, TypeProto, ValueInfoProto, helper, shape_inference
 
-from aionn.devices.reference_fixes import GUARDS, REPLACEMENTS
+from aionn.devices.reference_fixes import GUARDS, LEAST_OPSETS, REPLACEMENTS
 from aionn.devices.signature import schema_of
 from aionn.errors import OpFailedError
 from aionn.graph.specs import element_type, numpy_dtype
@@ -32,21 +32,23 @@ class Kernel:
         node.output[:] = [name and f"out{index}" for index, name in enumerate(node.output)]
         self._node = node
         self._opsets = dict(opsets)
+        self._opsets[""] = max(opsets.get("", 1), LEAST_OPSETS.get(node.op_type, 1))
         self._guard = GUARDS.get(node.op_type) if not node.domain else None
         self._output_dtypes: dict[_Dtypes, _Dtypes] = {}
         # Several of its ops keep a run's state in `self`, so each run takes one for itself.
         self._idle = [self._make()]
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
+        dtypes = self._dtypes_for(arguments)
         if self._guard is not None:
-            self._guard(*arguments)
+            arguments = self._guard(*arguments)
         try:
             run = self._idle.pop()
         except IndexError:
             run = self._make()
         results = run(*map(_protected, arguments))
         self._idle.append(run)
-        return [_canonical(*pair) for pair in zip(results, self._dtypes_for(arguments), strict=False)]
+        return [_canonical(*pair) for pair in zip(results, dtypes, strict=False)]
 
     def _make(self) -> _Run:
         node = self._node

@@ -17,7 +17,7 @@ from aionn.errors import OpFailedError
 def refusal(node: ir.Node) -> str | None:
     """Why the device does not take `node`, or None if it does."""
     signature = signature_of(node)
-    is_wrong = _WRONG.get(node.op_type)
+    is_wrong = _WRONG.get(node.op_type) if node.domain in ("", "ai.onnx.ml") else None
     if is_wrong is not None and is_wrong(node, signature.opset):
         return f"onnx.reference gets this form of {node.op_type} wrong"
     return _refusal(signature)
@@ -62,6 +62,34 @@ def _aligns_by_axis(node: ir.Node, opset: int) -> bool:
     return opset < 7 and "axis" in node.attributes
 
 
+def _trains_or_is_not_spatial(node: ir.Node, opset: int) -> bool:
+    return opset < 14 and (len(node.outputs) > 1 or not node.attributes.keys() <= {"epsilon", "momentum"})
+
+
+def _caps_raw_scores(node: ir.Node, _opset: int) -> bool:
+    gives_scores = len(node.outputs) > 3 and not node.attributes.get_int("qk_matmul_output_mode")
+    return gives_scores and bool(node.attributes.get_float("softcap"))
+
+
+def _counts_overhang(node: ir.Node, _opset: int) -> bool:
+    """ONNX's suite counts what `ceil_mode` adds as padding. Undilated, exporters mean it not to be."""
+    attributes = node.attributes
+    dilated = any(step != 1 for step in attributes.get_ints("dilations", ()))
+    return not dilated and all(attributes.get_int(name) for name in ("ceil_mode", "count_include_pad"))
+
+
+def _pads_to_a_given_shape(node: ir.Node, _opset: int) -> bool:
+    return "output_shape" in node.attributes and node.attributes.get_string("auto_pad", "").startswith("SAME")
+
+
+def _keeps_trailing_space(node: ir.Node, _opset: int) -> bool:
+    return "maxsplit" in node.attributes and not node.attributes.get_string("delimiter")
+
+
+def _couples_probabilities(node: ir.Node, _opset: int) -> bool:
+    return len(node.attributes.get_floats("prob_a", ())) > 1
+
+
 def _before(version: int) -> Callable[[ir.Node, int], bool]:
     return lambda _node, opset: opset < version
 
@@ -71,6 +99,12 @@ _WRONG: Mapping[str, Callable[[ir.Node, int], bool]] = {
     **dict.fromkeys(
         ("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Greater", "Less"), _aligns_by_axis
     ),
+    "Attention": _caps_raw_scores,
+    "AveragePool": _counts_overhang,
+    "BatchNormalization": _trains_or_is_not_spatial,
+    "ConvTranspose": _pads_to_a_given_shape,
     "Resize": _before(11),
     "Scan": _before(9),
+    "StringSplit": _keeps_trailing_space,
+    "SVMClassifier": _couples_probabilities,
 }
