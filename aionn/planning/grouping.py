@@ -23,21 +23,36 @@ def group(devices: Devices, sources: Edges, late: Sequence[bool]) -> Groups:
     `sources` lists the nodes that each one reads. A node that could be in several steps is in the first,
     unless it is `late`.
     """
+    if not devices:
+        return []
     if None not in devices and len(set(devices)) == 1:
         return [list(range(len(devices)))]
-    readers: list[list[int]] = [[] for _ in devices]
-    for node, read in enumerate(sources):
-        for source in read:
-            readers[source].append(node)
+    readers = _readers(sources)
     heights = _heights(devices, readers)
     starts = {device for device, read in zip(devices, sources, strict=True) if not read}
     # A node with no device runs as soon as it can, so any device may be the first to have a turn.
     firsts = sorted(device for device in (set(devices) if None in starts else starts) if device is not None)
     openings: Devices = firsts if firsts else (None,)
-    attempts = [_take_turns(devices, sources, readers, heights, first) for first in openings]
-    if None in devices or len(set(devices)) > 2:
-        attempts = [_merge(devices, sources, readers, groups) for groups in attempts]
-    return _postpone(devices, readers, min(attempts, key=len), late.__getitem__)
+    alternate = None not in devices and len(set(devices)) == 2
+    longest_chain = max(heights) + 1
+    best: Groups = []
+    for first in openings:
+        groups = _take_turns(devices, sources, readers, heights, first)
+        if len(groups) > longest_chain and not alternate:
+            groups = _merge(devices, sources, readers, groups)
+        if not best or len(groups) < len(best):
+            best = groups
+        if len(best) == longest_chain:
+            break
+    return _postpone(devices, readers, best, late.__getitem__) if any(late) else best
+
+
+def _readers(sources: Edges) -> Edges:
+    readers: list[list[int]] = [[] for _ in sources]
+    for node, read in enumerate(sources):
+        for source in read:
+            readers[source].append(node)
+    return [tuple(nodes) for nodes in readers]
 
 
 def _heights(devices: Devices, readers: Edges) -> list[int]:
