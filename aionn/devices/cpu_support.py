@@ -99,10 +99,8 @@ def _knows(node: Signature) -> bool:
     key = node.domain, node.op_type
     if key in _kernels() or key == ("", "Constant"):
         return True
-    schema = schema_of(*key, node.opset)
-    if schema is None or node.domain:
-        return False
-    return bool(schema.function_opset_versions or schema.context_dependent_function_opset_versions)
+    schema: Any = None if node.domain else schema_of(*key, node.opset)  # Its stubs lack these two.
+    return schema is not None and bool(schema.has_function or schema.has_context_dependent_function)
 
 
 @functools.cache

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnx import ModelProto, inliner
 
 from aionn.devices.contract import Device, Program, RunContext
 from aionn.devices.reference_graph import Interpreter
 from aionn.devices.reference_support import refusal
 from aionn.errors import AionnError, BadDataError, as_aionn_error
 from aionn.graph import Graph
+from aionn.graph.flatten import flatten
 from aionn.tensors import TensorSpec
 
 
@@ -46,11 +46,8 @@ class ReferenceDevice(Device):
 
 class ReferenceProgram(Program):
     def __init__(self, graph: Graph) -> None:
-        model: ModelProto = graph._skeleton
-        if model.functions:
-            model = inliner.inline_local_functions(model)
-        opsets = {"" if o.domain == "ai.onnx" else o.domain: o.version for o in model.opset_import}
-        self._interpreter = Interpreter(model.graph, opsets, graph._blobs)
+        model = flatten(graph._skeleton, graph._blobs, None)
+        self._interpreter = Interpreter(model.graph, model.opsets, {**graph._blobs, **model.added_blobs})
         self._outputs = graph.outputs
         self._omitted = dict.fromkeys(
             name for name, spec in graph.inputs.items() if spec.kind == "optional" and not spec.has_default

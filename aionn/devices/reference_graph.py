@@ -14,12 +14,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from aionn.devices.contract import RunContext
 from aionn.devices.reference_kernels import Kernel, attributes_of
 from aionn.errors import AionnError, BadDataError, OpFailedError, OutOfMemoryError, WorkCancelledError
-from aionn.graph.nesting import nodes_within, subgraphs
+from aionn.graph.flat import FlatGraph, FlatNode
+from aionn.graph.nesting import Contents
 from aionn.graph.specs import spec_of
 from aionn.graph.weights import RAW_DATA, Blobs, fill, is_stub, locate
 from aionn.tensors import Array
@@ -33,28 +34,27 @@ _ADMITS_A_GAP = re.compile(r"not (yet )?(implemented|supported)|unsupported|type
 class _Step(NamedTuple):
     label: str
     compute: Compute
-    inputs: list[str]
-    outputs: list[str]
-    last_uses: list[str]
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    last_uses: set[str]
 
 
 class Interpreter:
     """A graph or a body with its weights. Any number of threads may run it at once."""
 
-    def __init__(self, graph: GraphProto, opsets: Mapping[str, int], blobs: Blobs) -> None:
-        self.inputs = [value.name for value in graph.input]
-        self.outputs = [value.name for value in graph.output]
-        self._specs = [spec_of(value.name, value.type) for value in graph.output]
-        self._weights = {tensor.name: _read(tensor, blobs) for tensor in graph.initializer}
-        self._weights |= {s.values.name: _read_sparse(s, blobs) for s in graph.sparse_initializer}
+    def __init__(self, graph: FlatGraph, opsets: Mapping[str, int], blobs: Blobs) -> None:
+        self.inputs = [value.name for value in graph.inputs]
+        self.outputs = [value.name for value in graph.outputs]
+        self._specs = [spec_of(value.name, value.type) for value in graph.outputs]
+        self._weights = {name: _read(tensor, blobs) for name, tensor in graph.initializers.items()}
         self._steps: list[_Step] = []
         needed = set(self.outputs)
-        for node in reversed(graph.node):
-            used = {*node.output, *_names_read(node)} - needed
-            needed |= used
-            label = f"{node.op_type} node {node.name!r}" if node.name else f"a {node.op_type} node"
+        for node in reversed(graph.nodes):
+            last_uses = {*node.outputs, *node.reads} - needed
+            needed |= last_uses
+            label = f"the {node.proto.op_type} node {node.proto.name}".rstrip()
             compute = _compute_for(node, opsets, blobs)
-            self._steps.append(_Step(label, compute, list(node.input), list(node.output), list(used)))
+            self._steps.append(_Step(label, compute, node.inputs, node.outputs, last_uses))
         self._steps.reverse()
 
     def run(self, inputs: Values, context: RunContext, outer: Values | None = None) -> list[Any]:
@@ -68,7 +68,8 @@ class Interpreter:
             except AionnError:
                 raise
             except Exception as error:
-                raise _run_error(error, step.label) from error
+                cause = _first_cause(error)
+                raise _run_error(cause, step.label) from cause
             if any(step.outputs[len(results) :]):
                 raise OpFailedError(f"onnx.reference does not compute all outputs of {step.label}.")
             own.update(zip(step.outputs, results, strict=False))
@@ -96,16 +97,12 @@ def _stop_if_cancelled(context: RunContext) -> None:
         raise WorkCancelledError("the run was stopped")
 
 
-def _names_read(node: NodeProto) -> set[str]:
-    nodes = list(nodes_within([node]))
-    returned = {value.name for inner in nodes for body in subgraphs(inner) for value in body.output}
-    return returned.union(*(inner.input for inner in nodes))
+def _first_cause(error: BaseException) -> BaseException:
+    """Its ops wrap most errors in a TypeError that says nothing."""
+    return error if error.__cause__ is None else _first_cause(error.__cause__)
 
 
 def _run_error(error: BaseException, label: str) -> AionnError:
-    # It wraps most errors in a TypeError that says nothing.
-    while error.__cause__ is not None:
-        error = error.__cause__
     reason = " ".join(str(error).split())[:500] or type(error).__name__
     if isinstance(error, MemoryError):
         return OutOfMemoryError(f"onnx.reference ran out of memory in {label}: {reason}")
@@ -132,30 +129,17 @@ def _read(tensor: TensorProto, blobs: Blobs) -> Array:
     return numpy_helper.to_array(whole)
 
 
-def _read_sparse(sparse: SparseTensorProto, blobs: Blobs) -> Array:
-    values, indices = _read(sparse.values, blobs), _read(sparse.indices, blobs)
-    dense = np.full(tuple(sparse.dims), "" if values.dtype == object else 0, values.dtype)
-    dense.put(indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape), values)
-    return dense
-
-
-def _compute_for(node: NodeProto, opsets: Mapping[str, int], blobs: Blobs) -> Compute:
-    standard = node.domain in ("", "ai.onnx")
-    if standard and node.op_type in CONSTRUCTS:
-        attributes = attributes_of(node)
-        for name, value in attributes.items():
-            if isinstance(value, GraphProto):
-                attributes[name] = Interpreter(value, opsets, blobs)
-        construct = CONSTRUCTS[node.op_type]
+def _compute_for(node: FlatNode, opsets: Mapping[str, int], blobs: Blobs) -> Compute:
+    if not node.proto.domain and (construct := CONSTRUCTS.get(node.proto.op_type)):
+        attributes = attributes_of(node.proto)
+        attributes |= {name: Interpreter(body, opsets, blobs) for name, (body,) in node.bodies.items()}
         return lambda arguments, outer, context: construct(arguments, outer, context, **attributes)
-    if standard and node.op_type == "Constant" and (held := node.attribute[0]).name.endswith("value"):
-        constant = _read(held.t, blobs) if held.name == "value" else _read_sparse(held.sparse_tensor, blobs)
-        return lambda *_: [constant]
     whole = NodeProto()
-    whole.CopyFrom(node)
-    for attribute in whole.attribute:
-        if attribute.type == AttributeProto.TENSOR and is_stub(attribute.t):
-            fill(attribute.t, blobs)
+    node.write(whole)
+    contents = Contents()
+    contents.add_nodes([whole], 0)
+    for stub in filter(is_stub, contents.tensors):
+        fill(stub, blobs)
     kernel = Kernel(whole, opsets)
     return lambda arguments, *_: kernel(arguments)
 

@@ -23,8 +23,6 @@ class Kernel:
     """Call it with the node's inputs, from any number of threads. It takes over `node`."""
 
     def __init__(self, node: NodeProto, opsets: Mapping[str, int]) -> None:
-        if node.domain == "ai.onnx":
-            node.domain = ""
         if node.op_type == "ImageDecoder" and importlib.util.find_spec("PIL") is None:
             raise OpFailedError("The model's ImageDecoder needs Pillow: pip install 'aionn[image]'")
         # Names by position, because a function body cannot take one value twice.

@@ -54,7 +54,7 @@ class _Windows:
     def of(self, array: Array, fill: Any) -> Array:
         """A view with the output's axes, then the kernel's."""
         padded = np.pad(array, self._padding, constant_values=fill)
-        windows = sliding_window_view(padded, self._spans, self.axes)  # type: ignore[call-overload]
+        windows: Any = sliding_window_view(padded, tuple(self._spans), self.axes)
         starts = [slice(0, n * stride, stride) for n, stride in zip(self._counts, self._strides, strict=True)]
         chosen: Array = windows[..., *starts, *(slice(None, None, step) for step in self._dilations)]
         return chosen

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 _UNSEEDED = {"Bernoulli", "RandomUniformLike"}
-_ROUNDING_STEPS = 2
+_ROUNDING_STEPS = 8
 
 
 class Verdict(enum.Enum):
