@@ -2,7 +2,7 @@
 
 from aionn.devices import Device
 from aionn.devices.registry import DeviceInfo
-from aionn.engine import Engine, download, list_devices, load, register_op
+from aionn.engine import Engine, allocate, download, list_devices, load, register_op
 from aionn.errors import (
     AionnError,
     BadDataError,
@@ -18,7 +18,11 @@ from aionn.errors import (
     UnmappableError,
     WorkCancelledError,
 )
-from aionn.model import CompiledModel, Execution
+from aionn.events import Event
+from aionn.execution.copying import copy
+from aionn.execution.reusable import Burst, Execution
+from aionn.memory.memory import Memory
+from aionn.model import CompiledModel
 from aionn.planning import Plan, Step
 from aionn.report import Attempt, Outputs, Report
 from aionn.scheduling.queue import Priority
@@ -31,12 +35,15 @@ __all__ = [
     "Attempt",
     "BadDataError",
     "BadStateError",
+    "Burst",
     "CompiledModel",
     "DeadObjectError",
     "Device",
     "DeviceInfo",
     "Engine",
+    "Event",
     "Execution",
+    "Memory",
     "MissedDeadlineError",
     "OpFailedError",
     "OutOfMemoryError",
@@ -52,6 +59,8 @@ __all__ = [
     "UnavailableDeviceError",
     "UnmappableError",
     "WorkCancelledError",
+    "allocate",
+    "copy",
     "download",
     "list_devices",
     "load",

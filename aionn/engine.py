@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,14 +11,18 @@ from aionn import loops, process
 from aionn.devices.contract import Device
 from aionn.devices.registry import DeviceInfo, survey
 from aionn.errors import BadDataError, BadStateError
+from aionn.execution import allocation
 from aionn.execution.call import check_count, check_priority, check_seconds
-from aionn.execution.loaded import LoadedModel
+from aionn.execution.dispatch import Dispatcher
+from aionn.execution.loaded import models_of
 from aionn.execution.loading import Loading, Progress, Request, start_download
 from aionn.execution.runtime import CustomOp, Runtime
 from aionn.graph import ModelSource
+from aionn.memory.memory import Memory
 from aionn.model import CompiledModel
 from aionn.scheduling.queue import Priority
 from aionn.signals import Signal
+from aionn.tensors import TensorSpec
 
 
 class Engine:
@@ -60,9 +64,7 @@ class Engine:
     @property
     def in_flight(self) -> int:
         """How many executions have begun and not ended."""
-        return sum(
-            len(model.running) for model in self._runtime.tenants.copy() if isinstance(model, LoadedModel)
-        )
+        return sum(len(model.running) for model in models_of(self._runtime))
 
     def register_op(self, op_type: str, function: Callable[..., Any], *, domain: str = "") -> None:
         """Compute nodes of this type with `function(*inputs, **attributes)`, in models loaded from now on.
@@ -92,6 +94,10 @@ class Engine:
         """Read a model and prepare it on this engine. See `aionn.load`."""
         check_priority(priority)
         listed = None if devices is None else _check_devices(devices)
+        if listed is not None:
+            # A name may be that of a device object which the engine was given.
+            own = {device.name: device for device in self._candidates if isinstance(device, Device)}
+            listed = [own.get(device, device) if isinstance(device, str) else device for device in listed]
         if listed == []:
             raise BadDataError(
                 "devices is empty. Name at least one, or leave it out for automatic placement."
@@ -108,7 +114,20 @@ class Engine:
         except BaseException:
             loading.abandon()
             raise
-        return CompiledModel(loading.result.result(), priority)
+        return CompiledModel(Dispatcher(loading.result.result(), priority))
+
+    async def allocate(
+        self, roles: Iterable[TensorSpec], shape: Sequence[int | None] | None = None
+    ) -> Memory:
+        """Memory for these inputs and outputs of this engine's models, on their device if they share one.
+
+        What `roles` and `shape` know of the shape is merged. It starts uninitialised.
+        """
+        runtime = self._runtime
+        order = allocation.check_order(runtime, roles, shape)
+        allocated = runtime.background.call(lambda: allocation.allocate(runtime, order))
+        await loops.wait(allocated)
+        return allocated.result()
 
     async def aclose(self) -> None:
         """Cancel all work, close the models and devices, and end the threads."""
@@ -173,6 +192,11 @@ async def load(
     automatically and may fall back to the CPU. `priority` is the default for its calls.
     """
     return await _default_engine().load(source, devices=devices, fallback=fallback, priority=priority)
+
+
+async def allocate(roles: Iterable[TensorSpec], shape: Sequence[int | None] | None = None) -> Memory:
+    """`Engine.allocate` on the default engine."""
+    return await _default_engine().allocate(roles, shape)
 
 
 def register_op(op_type: str, function: Callable[..., Any], *, domain: str = "") -> None:

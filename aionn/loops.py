@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import anyio
 import anyio.lowlevel
 
+from aionn.errors import BadStateError
 from aionn.signals import Signal
 
 T = TypeVar("T")
@@ -125,6 +126,22 @@ async def wait_to_the_end(signal: Signal[Any], stop: Callable[[], object] | None
         raise interruption
     finally:
         del interruption  # This frame is in its traceback.
+
+
+def follow_future(future: Any, callback: Callable[[Any], object]) -> bool:
+    """Have an asyncio future call back, whichever thread runs its loop. False if it is not one."""
+    if not asyncio.isfuture(future):
+        return False
+    if future.done():
+        callback(future)
+    elif future.get_loop() is asyncio._get_running_loop():
+        future.add_done_callback(callback)
+    else:
+        try:
+            future.get_loop().call_soon_threadsafe(future.add_done_callback, callback)
+        except RuntimeError as error:
+            raise BadStateError("the event loop of this future has closed, so it can never end") from error
+    return True
 
 
 class TaskStarter:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Protocol
 
-# A kernel cannot be interrupted, and exit does not wait for a long one.
+# How long exit waits for a driver that may never return.
 _EXIT_GRACE = 1.0
 
 

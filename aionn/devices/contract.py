@@ -6,42 +6,22 @@ import abc
 import math
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx_ir as ir
 
 from aionn.errors import OutputInsufficientSizeError
 from aionn.graph import Graph
+from aionn.memory.tensor import DeviceTensor
 from aionn.signals import Signal
-from aionn.tensors import Array, Shape, start_of
+from aionn.tensors import Array, start_of
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+__all__ = ["Device", "DeviceTensor", "Program", "RunContext"]
 
 _NO_BUFFERS: Mapping[str, Any] = MappingProxyType({})
-
-
-class DeviceTensor(abc.ABC):
-    """A tensor in a device's own memory, made by `Device.allocate`.
-
-    `shape` is that of what was last written, or None before the first write.
-    """
-
-    dtype: np.dtype[Any]
-    shape: Shape | None = None
-
-    @abc.abstractmethod
-    def read(self) -> Array:
-        """Copy it into a new host array."""
-
-    @abc.abstractmethod
-    def write(self, array: Array) -> None:
-        """Replace its content and shape. `array` has its dtype and fits the shape that was allocated."""
-
-    def copy_from(self, source: DeviceTensor) -> None:
-        """Like `write`, from a tensor of the same device. Override it to bypass the host."""
-        self.write(source.read())
-
-    def close(self) -> None:  # noqa: B027 (optional)
-        """Free it. Nothing uses it any more."""
 
 
 class RunContext:

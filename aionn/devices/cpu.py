@@ -6,9 +6,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Mapping
 from time import perf_counter
-from typing import Any
-
-import onnx_ir as ir
+from typing import TYPE_CHECKING, Any
 
 from aionn import process
 from aionn.devices.contract import Device, Program, RunContext
@@ -17,6 +15,9 @@ from aionn.devices.ort_runtime import QUIET, load_error, ort, run_error
 from aionn.devices.ort_values import make_runner
 from aionn.errors import AionnError
 from aionn.graph import Graph
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 Runner = Callable[[Mapping[str, Any], Any], dict[str, Any]]
 
@@ -27,6 +28,8 @@ _LONG_RUN = 0.0003
 _PATIENCE = 0.1
 # It holds the weights a second time, so a model above this share of the memory does without.
 _MEMORY_SHARE = 1 / 16
+# This one drops an Expand to a size of 0, which changes the result's shape.
+_UNSOUND_OPTIMIZERS = ["ExpandElimination"]
 
 
 class CpuDevice(Device):
@@ -58,12 +61,13 @@ class CpuProgram(Program):
         self._closed = False
         self._building: Any = None
         self._builder: threading.Thread | None = None
+        self._in_build = threading.Lock()
         self._may_build = threading.Lock()
         self._wanted_for = 0.0
         self._runners: dict[bool, Runner] = {}
         process.watch(self)
         pooled = threads > 1 and graph.weight_bytes >= _POOL_WORTHY_BYTES
-        self._first = self._runners[pooled] = self._build(pooled)
+        self._first = self._runners[pooled] = self._build(pooled, graph.open())
 
     def run(self, inputs: Mapping[str, Any], context: RunContext) -> dict[str, Any]:
         # Fresh options for each run, because the terminate flag stays set.
@@ -88,18 +92,25 @@ class CpuProgram(Program):
         return self._first(inputs, self._quiet)
 
     def close(self) -> None:
-        self.before_exit()(None)
+        self.before_exit()(0.0)
+        if self._builder is not None:
+            self._builder.join()
         self._runners.clear()
         del self._first
 
     def after_fork(self) -> None:
         self._builder = None
 
-    def before_exit(self) -> Callable[[float | None], object]:
+    def before_exit(self) -> Callable[[float], None]:
         self._closed = True
         if (options := self._building) is not None:
             options.set_load_cancellation_flag(True)
-        return self._builder.join if self._builder is not None else lambda _timeout: None
+        return self._await_build
+
+    def _await_build(self, _patience: float) -> None:
+        # However long it takes: a cancelled build always ends, and aborts the process if that is too late.
+        with self._in_build:
+            pass
 
     def _note_wanted(self, pooled: bool, seconds: float) -> None:
         if seconds < _LONG_RUN:
@@ -116,10 +127,10 @@ class CpuProgram(Program):
         if self._graph.weight_bytes <= process.usable_memory() * _MEMORY_SHARE:
             # The first session goes on serving if the file has changed or memory is short.
             with contextlib.suppress(AionnError, OSError):
-                self._runners[pooled] = self._build(pooled)
+                self._runners[pooled] = self._build(pooled, self._graph._open_lean())
                 process.return_free_memory()
 
-    def _build(self, pooled: bool) -> Runner:
+    def _build(self, pooled: bool, source: contextlib.AbstractContextManager[str | bytes]) -> Runner:
         options = self._building = ort.SessionOptions()
         options.set_load_cancellation_flag(self._closed)
         options.log_severity_level = QUIET
@@ -127,10 +138,14 @@ class CpuProgram(Program):
         # Spin between the nodes of a run, but not after it: the cores may be another model's by then.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.add_session_config_entry("session.load_model_format", "ONNX")
-        with self._graph.open() as model:
+        with source as model, self._in_build:
             try:
                 session = ort.InferenceSession(
-                    model, options, providers=["CPUExecutionProvider"], enable_fallback=False
+                    model,
+                    options,
+                    providers=["CPUExecutionProvider"],
+                    enable_fallback=False,
+                    disabled_optimizers=_UNSOUND_OPTIMIZERS,
                 )
             except Exception as error:
                 raise load_error(error, self._graph.name) from error

@@ -11,12 +11,13 @@ import numpy as np
 
 from aionn.devices.contract import Program, RunContext
 from aionn.errors import AionnError, OutputInsufficientSizeError, ResultCode, as_aionn_error
-from aionn.execution.call import Call
+from aionn.execution.call import Call, Scratch
 from aionn.execution.promises import check_shape, checked_results
 from aionn.execution.runtime import OpenDevice, Runtime
 from aionn.execution.sizing import Sizer, trimmed
+from aionn.memory.tensor import Resident, on_host
 from aionn.scheduling.queue import Job
-from aionn.tensors import Shape
+from aionn.tensors import Shape, shape_fits
 
 Values = dict[str, Any]
 
@@ -32,6 +33,21 @@ class Task:
         self.expected: Mapping[str, Shape] = {}
         self.sizes: dict[str, int] = {}
 
+    def given_to(self, device: OpenDevice) -> dict[str, Any]:
+        """The caller's buffers that `device` writes into by itself. The others are filled afterwards."""
+        given: dict[str, Any] = {}
+        for name, target in self.targets.items():
+            if type(target) is not Resident:
+                if device.driver.needs_buffers and not target.dtype.hasobject:
+                    given[name] = target.reshape(-1)
+            elif target.heap is device.heap and _sure_to_fit(self.expected.get(name), target):
+                given[name] = target.tensor
+        return given
+
+
+def _sure_to_fit(expected: Shape | None, target: Resident) -> bool:
+    return target.free_form if expected is None else shape_fits(expected, target.declared)
+
 
 @dataclass(frozen=True, eq=False)
 class OnDevice:
@@ -45,10 +61,7 @@ class OnDevice:
     sizer: Sizer | None = None
 
     async def attempt(self, call: Call, task: Task) -> Values:
-        queued_at = perf_counter()
-
         def work(threads: int) -> Values:
-            call.account.queued_time += perf_counter() - queued_at
             call.raise_if_stopped()
             return self._run(call, task, threads)
 
@@ -63,10 +76,11 @@ class OnDevice:
             timer = clock.call_at(began + seconds, lambda: call.end_loop(seconds))
         code = ResultCode.NO_ERROR
         try:
+            inputs = self._within_reach(task.inputs) if call.has_residents else task.inputs
             if self.sizer is None:
-                results = dict(self.program.run(task.inputs, context))
+                results = dict(self.program.run(inputs, context))
             else:
-                results = self._run_checked(self.sizer, task, context)
+                results = self._run_checked(self.sizer, task, inputs, context, call.scratch)
             if task.targets:
                 _check_room(results, task.targets)
             return results
@@ -83,16 +97,23 @@ class OnDevice:
             if timer is not None:
                 clock.cancel(timer)
 
-    def _run_checked(self, sizer: Sizer, task: Task, context: RunContext) -> Values:
+    def _within_reach(self, inputs: Values) -> Values:
+        """The device's own memory as it is, and that of other devices staged through the host."""
+        heap = self.device.heap
+        return {
+            name: value.tensor if type(value) is Resident and value.heap is heap else on_host(value)
+            for name, value in inputs.items()
+        }
+
+    def _run_checked(
+        self, sizer: Sizer, task: Task, inputs: Values, context: RunContext, scratch: Scratch | None
+    ) -> Values:
         name = self.device.name
-        own = sizer.allocate(task.sizes)
-        if self.device.driver.needs_buffers:
-            given = {
-                output: array.reshape(-1) for output, array in task.targets.items() if array.dtype.kind != "O"
-            }
-            context.buffers = own | given
+        own = sizer.allocate(task.sizes, scratch)
+        given = task.given_to(self.device)
+        context.buffers = own | given
         try:
-            returned = self.program.run(task.inputs, context)
+            returned = self.program.run(inputs, context)
         except OutputInsufficientSizeError as report:
             report.shapes = {
                 output: shape for output, shape in report.shapes.items() if output in sizer.specs
@@ -101,7 +122,10 @@ class OnDevice:
                 if shape is not None:
                     check_shape(name, sizer.specs[output], shape, task.expected.get(output))
             raise
-        results = checked_results(name, sizer.specs, task.expected, returned, task.inputs)
+        results = checked_results(name, sizer.specs, task.expected, returned, inputs, given)
+        for output, buffer in given.items():
+            if results[output] is buffer and type(task.targets[output]) is Resident:
+                results[output] = task.targets[output]
         for output, buffer in own.items():
             results[output] = trimmed(results[output], buffer)
         return results
@@ -115,6 +139,6 @@ class OnDevice:
 
 
 def _check_room(results: Values, targets: Mapping[str, Any]) -> None:
-    if any(results[name].size > target.size for name, target in targets.items()):
+    if any(type(to) is not Resident and results[name].size > to.size for name, to in targets.items()):
         shapes = {name: value.shape for name, value in results.items() if isinstance(value, np.ndarray)}
         raise OutputInsufficientSizeError("an output does not fit its buffer", shapes)

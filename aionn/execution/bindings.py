@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from aionn.errors import BadDataError, OutputInsufficientSizeError
+from aionn.errors import BadDataError, OpFailedError, OutputInsufficientSizeError
 from aionn.graph import Graph
 from aionn.inputs import check_names, check_value, read_value
-from aionn.tensors import Array, Shape, TensorSpec, dtype_name, shape_text, start_of
+from aionn.memory.memory import Allocation, Memory
+from aionn.memory.tensor import Resident
+from aionn.tensors import Array, Shape, TensorSpec, dtype_name, shape_fits, shape_text, start_of
 
 # Converting more elements than this would stall the event loop, so a worker does it.
 _CHEAP_ELEMENTS = 5_000
@@ -18,32 +20,45 @@ _OVERLAP_WORK = 100_000
 
 
 class Bindings:
-    __slots__ = ("buffers", "costly", "inputs", "ready", "specs")
+    """`buffers` are where outputs go: the caller's arrays, and the content of their allocated memory."""
+
+    __slots__ = (
+        "_read_memory",
+        "_written_memory",
+        "buffers",
+        "costly",
+        "has_memory",
+        "inputs",
+        "ready",
+        "specs",
+    )
 
     def __init__(self, graph: Graph, inputs: Any, outputs: Any, *, ready: bool = False) -> None:
         """`ready` says that the inputs are known to be right and to need no conversion."""
-        self.specs = specs = graph.inputs
+        self.specs = graph.inputs
         self.ready = ready
         self.costly = False
-        if not ready:
-            check_names(specs, inputs)
-            self.costly = (
-                sum(check_value(specs[name], value) for name, value in inputs.items()) > _CHEAP_ELEMENTS
-            )
-        self.inputs: dict[str, Any] = dict(inputs)
-        self.buffers: dict[str, Array] = {}
+        self.buffers: dict[str, Any] = {}
+        self._read_memory: dict[str, Allocation] = {}
+        self._written_memory: dict[str, tuple[Memory, Allocation]] = {}
+        self.inputs: dict[str, Any] = dict(inputs) if ready else self._check_inputs(inputs)
         if outputs is not None:
-            check_names(graph.outputs, outputs, kind="output")
-            self.buffers = {
-                name: _check_buffer(graph.outputs[name], value) for name, value in outputs.items()
-            }
-            _check_overlap(self.inputs, self.buffers)
+            self._check_outputs(graph.outputs, outputs)
+        self.has_memory = bool(self._read_memory or self._written_memory)
 
     def read(self) -> dict[str, Any]:
         if self.ready:
             return self.inputs
-        values = {name: read_value(self.specs[name], value) for name, value in self.inputs.items()}
-        if self.buffers:
+        values = {}
+        for name, value in self.inputs.items():
+            if name not in self._read_memory:
+                value = read_value(self.specs[name], value)
+            elif not self._read_memory[name].initialized:
+                raise OpFailedError(
+                    f"the memory for input {name!r} is uninitialised. Compute or copy into it first."
+                )
+            values[name] = value
+        if self.buffers and any(values[name] is not value for name, value in self.inputs.items()):
             # Only now is it known what a tensor of another library is a view of.
             _check_overlap(values, self.buffers)
         return values
@@ -55,16 +70,83 @@ class Bindings:
         return self.inputs
 
     def deliver(self, results: dict[str, Any]) -> dict[str, Any]:
-        """Move results into the caller's buffers: all of them, or none if one is too small."""
-        if any(results[name].size > buffer.size for name, buffer in self.buffers.items()):
-            shapes = {name: value.shape for name, value in results.items() if isinstance(value, np.ndarray)}
-            raise too_small(self.buffers, shapes)
+        """Move results into the caller's buffers: all of them, or none if one does not fit. Blocks."""
+        for name, buffer in self.buffers.items():
+            self._check_fit(name, buffer, results)
         for name, buffer in self.buffers.items():
             result = results[name]
-            target = buffer if buffer.shape == result.shape else start_of(buffer, result.shape)
-            np.copyto(target, result, casting="no")
-            results[name] = target
+            if type(buffer) is not Resident:
+                results[name] = buffer if buffer.shape == result.shape else start_of(buffer, result.shape)
+                np.copyto(results[name], result, casting="no")
+            elif result is not buffer:
+                buffer.tensor.write(result)
+        for name, (memory, _) in self._written_memory.items():
+            results[name] = memory
         return results
+
+    def has_residents(self) -> bool:
+        return Resident in map(type, (*self.inputs.values(), *self.buffers.values()))
+
+    def mark_outputs(self, *, initialized: bool) -> None:
+        for _, allocation in self._written_memory.values():
+            allocation.initialized = initialized
+
+    def _check_inputs(self, inputs: Any) -> dict[str, Any]:
+        check_names(self.specs, inputs)
+        checked, cost = dict(inputs), 0
+        for name, value in checked.items():
+            if type(value) is Memory:
+                self._read_memory[name] = _check_role(self.specs[name], value, "input")
+                checked[name] = self._read_memory[name].content
+            else:
+                cost += check_value(self.specs[name], value)
+        self.costly = cost > _CHEAP_ELEMENTS
+        return checked
+
+    def _check_outputs(self, specs: Mapping[str, TensorSpec], outputs: Any) -> None:
+        check_names(specs, outputs, kind="output")
+        for name, value in outputs.items():
+            if type(value) is Memory:
+                allocation = _check_role(specs[name], value, "output")
+                self._written_memory[name] = value, allocation
+                self.buffers[name] = allocation.content
+            else:
+                self.buffers[name] = _check_buffer(specs[name], value)
+        _check_overlap(self.inputs, self.buffers)
+
+    def _check_fit(self, name: str, buffer: Any, results: Mapping[str, Any]) -> None:
+        shape = results[name].shape
+        if name in self._written_memory:
+            declared = self._written_memory[name][1].declared
+            if shape_fits(shape, declared):
+                return
+            conflict = (
+                f"output {name!r} has shape {shape_text(shape)}, but its memory has {shape_text(declared)}"
+            )
+            if all(room is None or size <= room for size, room in zip(shape, declared or (), strict=False)):
+                raise BadDataError(conflict)
+            raise OutputInsufficientSizeError(conflict, _shapes_of(results))
+        if results[name].size > buffer.size:
+            raise too_small({name: buffer}, _shapes_of(results))
+
+
+def _shapes_of(results: Mapping[str, Any]) -> dict[str, Shape]:
+    return {name: value.shape for name, value in results.items() if isinstance(value, np.ndarray | Resident)}
+
+
+def _check_role(spec: TensorSpec, memory: Memory, kind: str) -> Allocation:
+    held = memory._open()
+    if not isinstance(held, Allocation):
+        raise BadDataError(
+            f"the memory for {kind} {spec.name!r} is plain bytes. Bind memory.array(dtype, shape, offset)."
+        )
+    for role in held.roles:
+        if role is spec:
+            return held
+    raise BadDataError(
+        f"this memory was not allocated for {kind} {spec.name!r} of this model. "
+        f"Add model.{kind}s[{spec.name!r}] to its roles."
+    )
 
 
 def too_small(
@@ -74,7 +156,8 @@ def too_small(
         f"output {name!r} needs {'more' if shape is None else f'shape {shape_text(shape)}'}, "
         f"but its buffer holds {buffers[name].size} elements"
         for name, shape in shapes.items()
-        if name in buffers and (shape is None or np.prod(shape, dtype=np.int64) > buffers[name].size)
+        if isinstance(buffers.get(name), np.ndarray)
+        and (shape is None or np.prod(shape, dtype=np.int64) > buffers[name].size)
     ]
     return OutputInsufficientSizeError(
         f"{'; '.join(needs)}. Pass a larger buffer, or leave it out and the engine allocates one.", shapes
@@ -100,8 +183,8 @@ def _check_buffer(spec: TensorSpec, buffer: Any) -> Array:
     return buffer
 
 
-def _arrays_in(value: Any) -> Iterator[Array]:
-    if isinstance(value, np.ndarray):
+def _arrays_in(value: Any) -> Iterator[Array | Resident]:
+    if isinstance(value, np.ndarray | Resident):
         yield value
     elif isinstance(value, list | tuple) and value and isinstance(value[0], np.ndarray):
         yield from (item for item in value if isinstance(item, np.ndarray))
@@ -118,7 +201,9 @@ def _check_overlap(inputs: Mapping[str, Any], buffers: Mapping[str, Array]) -> N
         others.append((f"output {name!r}", buffer))
 
 
-def _share_bytes(first: Array, second: Array) -> bool:
+def _share_bytes(first: Array | Resident, second: Array | Resident) -> bool:
+    if isinstance(first, Resident) or isinstance(second, Resident):
+        return first is second
     try:
         return bool(np.shares_memory(first, second, max_work=_OVERLAP_WORK))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:

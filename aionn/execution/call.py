@@ -11,12 +11,16 @@ from time import perf_counter
 from typing import Any, TypeVar
 
 from aionn.errors import BadDataError, MissedDeadlineError, ResultCode, WorkCancelledError
+from aionn.memory.tensor import Resident, on_host
 from aionn.report import Attempt, Report
 from aionn.scheduling.lane import Lane
 from aionn.scheduling.queue import Job, Priority
 from aionn.signals import Signal
+from aionn.tensors import Array
 
 T = TypeVar("T")
+Scratch = dict[tuple[object, str], Array]
+"""The buffers of temporaries that a burst keeps between its runs."""
 
 
 def check_seconds(name: str, value: Any) -> float | None:
@@ -43,9 +47,12 @@ def check_priority(value: Any) -> Priority:
 class Options:
     """The checked keyword arguments of `run`."""
 
-    __slots__ = ("loop_timeout", "priority", "timeout")
+    __slots__ = ("loop_timeout", "priority", "scratch", "timeout")
 
-    def __init__(self, timeout: Any, priority: Any, loop_timeout: Any) -> None:
+    def __init__(
+        self, timeout: Any, priority: Any, loop_timeout: Any, scratch: Scratch | None = None
+    ) -> None:
+        self.scratch = scratch
         self.timeout = check_seconds("timeout", timeout)
         self.priority = check_priority(priority)
         self.loop_timeout = check_seconds("loop_timeout", loop_timeout)
@@ -54,11 +61,23 @@ class Options:
 class Account:
     """What will become the report."""
 
-    __slots__ = ("admitted", "attempts", "began", "device_time", "driver_time", "fell_back", "queued_time")
+    __slots__ = (
+        "admitted",
+        "attempts",
+        "began",
+        "device_time",
+        "driver_time",
+        "fell_back",
+        "fenced",
+        "queued_time",
+        "under_way",
+    )
 
     def __init__(self) -> None:
         self.began = perf_counter()
         self.admitted = False
+        self.under_way = False
+        self.fenced = False
         self.attempts: list[Attempt] = []
         self.fell_back = False
         self.queued_time = 0.0
@@ -69,6 +88,7 @@ class Account:
         return Report(
             attempts=tuple(self.attempts),
             fell_back=self.fell_back,
+            fenced=self.fenced,
             queued_time=self.queued_time,
             driver_time=self.driver_time,
             device_time=self.device_time,
@@ -90,8 +110,10 @@ class Call:
         "_repeating",
         "_step",
         "account",
+        "allowed",
         "context",
         "deadline",
+        "has_residents",
         "may_fall_back",
         "options",
         "stopped",
@@ -102,10 +124,17 @@ class Call:
         self.account = Account()
         self.stopped: Signal[None] = Signal()
         self.context = contextvars.copy_context()
-        self.deadline = math.inf if options.timeout is None else self.account.began + options.timeout
+        self.allowed = math.inf if options.timeout is None else options.timeout
+        self.deadline = self.account.began + self.allowed
         self.may_fall_back = False
+        self.has_residents = False
         self._step: int | None = _OWN_INDEX
         self._repeating = False
+
+    def allow(self, seconds: float) -> None:
+        """Bring the deadline forward to `seconds` from now, unless it is earlier already."""
+        if (deadline := perf_counter() + seconds) < self.deadline:
+            self.deadline, self.allowed = deadline, seconds
 
     def within(self, step: int | None, *, repeating: bool = False) -> Call:
         """This call inside an inner plan, whose attempts all count for `step`.
@@ -132,6 +161,17 @@ class Call:
             yield part
         finally:
             self.stopped.unsubscribe(pass_on)
+
+    @property
+    def scratch(self) -> Scratch | None:
+        """Not for inner plans: a loop keeps the values of one iteration while it runs the next."""
+        return self.options.scratch if self._step == _OWN_INDEX else None
+
+    async def staged(self, lane: Lane, values: dict[str, Any]) -> dict[str, Any]:
+        """`values`, with those in device memory copied to the host."""
+        if self.has_residents and any(type(value) is Resident for value in values.values()):
+            return await self.offload(lane, lambda: {name: on_host(value) for name, value in values.items()})
+        return values
 
     def label(self, index: int) -> int | None:
         return index if self._step == _OWN_INDEX else self._step
@@ -174,12 +214,13 @@ class Call:
         account = self.account
         # Only a call's first job can be refused. Its later ones keep its place in the line, except
         # those of a loop, which would then never let anyone else in.
-        lane.submit(job, bounded=not account.admitted, ahead=account.admitted and not self._repeating)
-        account.admitted = True
+        lane.submit(job, bounded=not account.admitted, ahead=account.under_way and not self._repeating)
+        account.admitted = account.under_way = True
         self.stopped.when_done(drop)
         try:
             return await job
         finally:
+            account.queued_time += job.left_queue_at - job.queued_at
             self.stopped.unsubscribe(drop)
 
     def _clone(self) -> Call:

@@ -13,6 +13,7 @@ from aionn.execution.attempt import Values
 from aionn.execution.call import Call
 from aionn.execution.steps import ComputeStep
 from aionn.graph import Graph
+from aionn.memory.tensor import on_host
 from aionn.planning import Plan
 from aionn.scheduling.lane import Lane
 from aionn.signals import Fiber, Signal, ended
@@ -95,7 +96,8 @@ class CompoundPlan:
         if self._passed_through:
             # What the caller gets is theirs for good, so it cannot be their input or our constant.
             values |= await call.offload(
-                self._cpu, lambda: {name: copy.deepcopy(values[name]) for name in self._passed_through}
+                self._cpu,
+                lambda: {name: copy.deepcopy(on_host(values[name])) for name in self._passed_through},
             )
         return {name: values[name] for name in self._outputs}
 

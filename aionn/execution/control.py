@@ -7,10 +7,9 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx_ir as ir
 
 from aionn.errors import AionnError, BadDataError, ResultCode
 from aionn.execution.attempt import Values
@@ -19,6 +18,9 @@ from aionn.execution.fallback import Runnable
 from aionn.execution.runtime import Runtime
 from aionn.graph import Graph
 from aionn.tensors import Array, TensorSpec
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 DEFAULT_LOOP_TIMEOUT = 2.0
 
@@ -53,6 +55,7 @@ class ControlStep:
     async def run(
         self, call: Call, inputs: Values, targets: Mapping[str, Any], plan_inputs: Values
     ) -> Values:
+        inputs = await call.staged(self._runtime.cpu.lane, inputs)
         arguments = [inputs[name] if name else None for name in self._inputs]
         inner = call.within(call.label(self._index), repeating=True)
         try:

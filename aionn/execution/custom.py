@@ -6,19 +6,22 @@ import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx_ir as ir
 
 from aionn.devices.contract import Program, RunContext
 from aionn.errors import AionnError, BadDataError, OpFailedError, ResultCode, as_aionn_error
 from aionn.execution.attempt import Task, Values
 from aionn.execution.call import Call
 from aionn.execution.runtime import OpenDevice
-from aionn.graph import Analysis
 from aionn.inputs import read_value
 from aionn.loops import TaskStarter
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from aionn.graph import Analysis
 
 
 class CustomNode(Program):
@@ -78,12 +81,11 @@ class OnLoop:
     async def attempt(self, call: Call, task: Task) -> Values:
         call.raise_if_stopped()
         call.account.admitted = True
+        inputs = await call.staged(self.device.lane, task.inputs)
         began = perf_counter()
         code = ResultCode.NO_ERROR
         try:
-            returned = await self.home.start(
-                lambda: self.node.invoke(task.inputs), call.context, call.stopped
-            )
+            returned = await self.home.start(lambda: self.node.invoke(inputs), call.context, call.stopped)
             return await call.offload(self.device.lane, lambda: self.node.results(returned))
         except Exception as failure:
             error = as_aionn_error(call.stopped.error or failure, self.node.what)
@@ -97,7 +99,7 @@ class OnLoop:
 def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    return value.numpy() if isinstance(value, ir.TensorProtocol) else value
+    return value.numpy() if hasattr(value, "numpy") else value
 
 
 def _read_only(value: Any) -> Any:

@@ -11,6 +11,7 @@ from aionn.errors import AionnError, BadDataError
 from aionn.execution.attempt import Values
 from aionn.execution.call import Call
 from aionn.execution.health import Health
+from aionn.execution.quarantine import Quarantine
 from aionn.signals import Signal, unless_stopped
 
 
@@ -53,9 +54,11 @@ class Deferred:
 
 
 class Fallback:
-    def __init__(self, model: str, on_hosts: Deferred) -> None:
+    def __init__(self, model: str, quarantine: Quarantine, here: Deferred, in_quarantine: Deferred) -> None:
+        self.quarantine = quarantine
         self._model = model
-        self._on_hosts = on_hosts
+        self._here = here
+        self._in_quarantine = in_quarantine
 
     async def run(
         self,
@@ -81,14 +84,18 @@ class Fallback:
             code=cause.code.name,
             reason=str(cause),
         )
+        quarantined = self.quarantine.entered
         try:
-            plan = await self._on_hosts.get(call)
+            plan = await (self._in_quarantine if quarantined else self._here).get(call)
         except BadDataError as refusal:
             cause.add_note(f"The CPU could not take over: {refusal}")
             raise cause from cause.__cause__
         call.account.fell_back = True
+        inner = call.within(step)
+        # If the second child dies too, a third would fare no better.
+        inner.may_fall_back &= not quarantined
         try:
-            return await plan.run(call.within(step), inputs, targets)
+            return await plan.run(inner, inputs, targets)
         except BadDataError:
             health = None
             raise

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from aionn import log, process
@@ -23,22 +23,56 @@ from aionn.execution.bindings import Bindings
 from aionn.execution.call import Call, Expired
 from aionn.execution.compound import SimplePlan
 from aionn.execution.fallback import NeedsFullFallback
+from aionn.execution.fences import Dependencies
 from aionn.execution.placer import Placer, Prepared
 from aionn.execution.profiles import Profile, Profiles
-from aionn.execution.runtime import FORKED, Runtime
+from aionn.execution.runtime import FORKED, OpenDevice, Runtime
 from aionn.graph import Graph
 from aionn.inputs import describe_shapes
+from aionn.planning import Plan
 from aionn.report import Outputs
+from aionn.scheduling.lane import this_thread
 from aionn.signals import Fiber, Signal, ended
+from aionn.tensors import TensorSpec
 
 # A call that spent this share of its time in drivers did not miss its deadline by waiting.
 _BUSY_SHARE = 0.9
 
 
+def _has_dynamic_temporaries(plan: Plan) -> bool:
+    bodies = (body for step in plan.steps for _, body in step.bodies)
+    return any(temporary.dynamic for temporary in plan.temporaries) or any(
+        map(_has_dynamic_temporaries, bodies)
+    )
+
+
+def _drop_frames(error: AionnError) -> None:
+    """The engine's frames tell the caller nothing, and would keep buffers alive as long as the error."""
+    error.__traceback__ = error.__context__ = None
+
+
+def models_of(runtime: Runtime) -> list[LoadedModel]:
+    return [tenant for tenant in runtime.tenants.copy() if isinstance(tenant, LoadedModel)]
+
+
 class LoadedModel:
     def __init__(
-        self, runtime: Runtime, graph: Graph, placer: Placer, prepared: Prepared, may_fall_back: bool
+        self,
+        runtime: Runtime,
+        graph: Graph,
+        placer: Placer,
+        prepared: Prepared,
+        offered: Sequence[OpenDevice],
+        *,
+        explicit: bool,
+        may_fall_back: bool,
     ) -> None:
+        self.explicit = explicit
+        by_name = {
+            device.name: device for device in (runtime.reference, *offered, *placer.quarantine.devices)
+        }
+        self.devices = {step.device: by_name.get(step.device, runtime.cpu) for step in prepared.plan.steps}
+        self._can_fence = not _has_dynamic_temporaries(prepared.plan)
         self.runtime = runtime
         self.graph = graph
         self.plan = prepared.plan
@@ -67,13 +101,27 @@ class LoadedModel:
         if self._refusal is not None:
             raise BadStateError(self._refusal)
 
-    def start(self, call: Call, bindings: Bindings) -> Signal[Outputs]:
-        """Begin an execution. From here on the engine's threads carry it."""
-        finished: Signal[Outputs] = Signal()
+    def devices_of(self, role: TensorSpec) -> set[OpenDevice]:
+        """Where an input is read or an output is written, with `cpu` for all that the host does."""
+        is_input = role is self.graph.inputs.get(role.name)
+        devices = [
+            self.devices[step.device]
+            for step in self.plan.steps
+            if self.plan.simple or role.name in (step.inputs if is_input else step.outputs)
+        ]
+        return {self.runtime.cpu if self.runtime.is_host(device) else device for device in devices}
+
+    def start(
+        self,
+        call: Call,
+        bindings: Bindings,
+        finished: Signal[Outputs],
+        dependencies: Dependencies | None = None,
+    ) -> None:
+        """Begin an execution. From here on the engine's threads carry it, until they settle `finished`."""
         # Listed first and checked second, while closing does the reverse: one of the two sees the other.
         self.running[call] = finished
-        Fiber(self._execute(call, bindings, finished))
-        return finished
+        Fiber(self._execute(call, bindings, finished, dependencies))
 
     def stop(self, why: str) -> None:
         self.run_inline = None
@@ -106,15 +154,26 @@ class LoadedModel:
         self.runtime.tenants.discard(self)
         process.return_free_memory()
 
-    async def _execute(self, call: Call, bindings: Bindings, finished: Signal[Outputs]) -> None:
+    async def _execute(
+        self, call: Call, bindings: Bindings, finished: Signal[Outputs], dependencies: Dependencies | None
+    ) -> None:
         clock = self.runtime.clock
-        timer = outputs = error = None
+        timers = []
+        outputs = error = None
         values: dict[str, Any] = {}
         profile = None
         try:
             self.check_usable()
             if call.deadline < math.inf:
-                timer = clock.call_at(call.deadline, call.expire)
+                timers.append(clock.call_at(call.deadline, call.expire))
+            if dependencies is not None:
+                await self._await_fences(call, dependencies)
+                if (seconds := dependencies.timeout_after) is not None:
+                    call.allow(seconds)
+                    timers.append(clock.call_at(call.deadline, call.expire))
+            if bindings.has_memory:
+                bindings.mark_outputs(initialized=False)
+                call.has_residents = bindings.has_residents()
             if bindings.costly:
                 values = await call.offload(self.runtime.cpu.lane, bindings.read)
             else:
@@ -134,12 +193,27 @@ class LoadedModel:
             call.cancel()
             raise
         finally:
-            if timer is not None:
+            for timer in timers:
                 clock.cancel(timer)
+            if bindings.has_memory:
+                bindings.mark_outputs(initialized=error is None)
             if log.wants_debug():
                 self._log(call, error)
             del self.running[call]
             finished.settle(outputs, error)
+
+    async def _await_fences(self, call: Call, dependencies: Dependencies) -> None:
+        call.account.fenced = self._can_fence
+        if (gate := dependencies.gate(call.stopped)) is not None:
+            # It was accepted when it began to wait, so a full queue does not turn it away now.
+            call.account.admitted = True
+            await gate
+            if not this_thread.is_worker:
+                # What follows may be a chain of any length, and this may be an event loop.
+                await self.runtime.relay.call(lambda: None)
+        if call.stopped.done:
+            call.stopped.result()
+        dependencies.raise_if_failed()
 
     async def _run_plan(self, call: Call, values: Values, targets: Mapping[str, Any]) -> Values:
         assert self._prepared is not None
@@ -170,11 +244,12 @@ class LoadedModel:
         elif isinstance(error, BadDataError) and values:
             error.args = (f"{error} (inputs: {describe_shapes(values)})",)
         error.report = account.report()
+        _drop_frames(error)
         return error
 
     def _missed_deadline(self, call: Call, profile: Profile | None) -> MissedDeadlineError:
         account = call.account
-        allowed = call.deadline - account.began
+        allowed = call.allowed
         if profile is not None and self.graph.fixed_cost and profile.fastest < math.inf:
             persistent = profile.fastest > allowed
         else:

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from aionn import log
 from aionn.devices.contract import Device
-from aionn.errors import BadStateError, WorkCancelledError, as_aionn_error
+from aionn.errors import BadStateError, ResultCode, WorkCancelledError, as_aionn_error
 from aionn.execution.loaded import LoadedModel
 from aionn.execution.placer import Placer, Prepared
 from aionn.execution.runtime import OpenDevice, Runtime
@@ -96,9 +96,18 @@ class Loading:
         try:
             prepared = await runtime.background.call(lambda: self._prepare(placer, graph, opened))
         except Exception:
+            await runtime.background.call(placer.close)
             graph.close()
             raise
-        model = LoadedModel(runtime, graph, placer, prepared, self._request.fallback)
+        model = LoadedModel(
+            runtime,
+            graph,
+            placer,
+            prepared,
+            opened,
+            explicit=self._request.explicit,
+            may_fall_back=self._request.fallback,
+        )
         try:
             runtime.admit(model)
         except BadStateError:
@@ -134,7 +143,11 @@ class Loading:
             error = as_aionn_error(failure, f"preparing {graph.name}")
             if not request.fallback or all(map(runtime.is_host, opened)):
                 raise error from error.__cause__
-        prepared = placer.prepare(graph, placer.hosts(), whole_model=True)
+        if error.code is ResultCode.DEAD_OBJECT and any(device.driver.remote for device in opened):
+            placer.quarantine.enter()
+        prepared = placer.prepare(
+            graph, placer.hosts(quarantined=placer.quarantine.entered), whole_model=True
+        )
         log.emit(
             logging.WARNING,
             "fallback",

@@ -7,6 +7,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
+from aionn import graph as graphs
 from aionn.devices.contract import Program
 from aionn.devices.cpu_support import doubts, max_opsets
 from aionn.errors import AionnError, BadDataError, OpFailedError, as_aionn_error
@@ -16,11 +17,12 @@ from aionn.execution.control import Body, ControlStep
 from aionn.execution.custom import CustomNode, OnLoop
 from aionn.execution.fallback import Deferred, Fallback
 from aionn.execution.health import Health
+from aionn.execution.quarantine import Quarantine
 from aionn.execution.runtime import OpenDevice, Runtime
 from aionn.execution.sizing import Sizer
 from aionn.execution.steps import ComputeStep
 from aionn.execution.untyped import UntypedStep, is_untyped
-from aionn.graph import Analysis, Graph, analyse
+from aionn.graph import Graph
 from aionn.graph.nesting import nodes_within
 from aionn.planning import Candidate, Plan, Step, partition, whole_plan
 from aionn.signals import Signal
@@ -38,10 +40,17 @@ class Placer:
         self._model = model
         self._ops = runtime.custom_ops.copy()
         self._programs: list[Program] = []
+        self.quarantine = Quarantine(runtime)
         self.preparing: set[Signal[Prepared]] = set()
 
-    def hosts(self, rank: int = 0) -> Ranked:
-        return [(self._runtime.cpu, rank), (self._runtime.reference, rank + 1)]
+    def hosts(self, rank: int = 0, *, quarantined: bool = False) -> Ranked:
+        cpu, reference = (
+            self.quarantine.hosts() if quarantined else (self._runtime.cpu, self._runtime.reference)
+        )
+        return [(cpu, rank), (reference, rank + 1)]
+
+    def is_host(self, device: OpenDevice) -> bool:
+        return self._runtime.is_host(device) or device in self.quarantine.devices
 
     def prepare(self, graph: Graph, devices: Ranked, *, whole_model: bool = False) -> Prepared:
         """If it fails, it leaves no program behind."""
@@ -55,10 +64,13 @@ class Placer:
         return prepared
 
     def fallback(self, graph: Graph) -> Fallback:
-        return Fallback(self._model, self._deferred(lambda: self.prepare(graph, self.hosts())))
+        here = self._deferred(lambda: self.prepare(graph, self.hosts()))
+        in_quarantine = self._deferred(lambda: self.prepare(graph, self.hosts(quarantined=True)))
+        return Fallback(self._model, self.quarantine, here, in_quarantine)
 
     def close(self) -> None:
         _close_all(self._programs)
+        self.quarantine.close()
 
     def _deferred(self, prepare: Callable[[], Prepared]) -> Deferred:
         def start() -> Signal[Prepared]:
@@ -82,10 +94,12 @@ class Placer:
             else:
                 plan = whole_plan(graph, runtime.cpu.name, "ONNX Runtime takes the whole model")
                 return SimplePlan(plan, ComputeStep(work, None, self._health(), whole_model=whole_model))
-        takes_ops = any(device is runtime.reference for device, _ in devices)
+        takes_ops = any(
+            device is runtime.reference or device in self.quarantine.devices for device, _ in devices
+        )
         ops = self._ops if takes_ops else {}
         try:
-            analysis = analyse(graph, keep=lambda *op: op in ops, max_opsets=max_opsets())
+            analysis = graphs.analyse(graph, keep=lambda *op: op in ops, max_opsets=max_opsets())
             plan = partition(
                 analysis,
                 [_candidate(device, rank) for device, rank in devices],
@@ -125,7 +139,7 @@ class _Builder:
     def __init__(
         self,
         placer: Placer,
-        analysis: Analysis,
+        analysis: graphs.Analysis,
         plan: Plan,
         devices: Ranked,
         whole_model: bool,
@@ -199,11 +213,11 @@ class _Builder:
         with _naming(device, step):
             program = placer._program(device, graph, self._programs)
         sizer = None
-        if device.driver.needs_buffers or not device.driver._trusted:
+        if not runtime.is_host(device):
             specs = {name: analysis.spec(name) for name in graph.outputs}
             formulas = {name: formula for name in specs if (formula := analysis.formula(name)) is not None}
-            sizer = Sizer(specs, formulas, runtime.memory_limit)
-        fallback = None if runtime.is_host(device) else placer.fallback(graph)
+            sizer = Sizer(specs, formulas, specs.keys() - analysis.graph.outputs.keys(), runtime.memory_limit)
+        fallback = None if placer.is_host(device) else placer.fallback(graph)
         work = OnDevice(runtime, device, program, index, graph.has_loop, sizer)
         return ComputeStep(work, fallback, placer._health(), whole_model=self._whole_model)
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from aionn.errors import OpFailedError
+from aionn.memory.tensor import DeviceTensor
 from aionn.tensors import Shape, TensorSpec, dtype_name, shape_fits, shape_text
 
 
@@ -27,6 +28,7 @@ def checked_results(
     expected: Mapping[str, Shape],
     returned: Any,
     inputs: Mapping[str, Any],
+    buffers: Mapping[str, Any],
 ) -> dict[str, Any]:
     """The results in the order of `specs`, each contiguous, writable and the engine's alone."""
     if not isinstance(returned, Mapping):
@@ -38,7 +40,12 @@ def checked_results(
     for name, spec in specs.items():
         if name not in returned:
             raise OpFailedError(f"device {device!r} did not give the output {name!r}")
-        results[name] = _checked(device, spec, returned[name], expected.get(name), taken)
+        value = returned[name]
+        if isinstance(value, DeviceTensor) and value is buffers.get(name):
+            check_shape(device, spec, buffers[name].shape, expected.get(name))
+            results[name] = value
+        else:
+            results[name] = _checked(device, spec, value, expected.get(name), taken)
     return results
 
 

@@ -13,6 +13,7 @@ from aionn.devices.contract import Device
 from aionn.devices.registry import make_device
 from aionn.errors import BadDataError, BadStateError, UnavailableDeviceError
 from aionn.loops import TaskStarter
+from aionn.memory.tensor import Heap
 from aionn.scheduling.clock import Clock
 from aionn.scheduling.lane import Lane, start_thread
 from aionn.signals import Fiber, Signal, ended
@@ -32,6 +33,14 @@ class OpenDevice:
     name: str
     driver: Device
     lane: Lane
+    heap: Heap
+
+    def close(self) -> None:
+        self.lane.close()
+        self.lane.join()
+        self.heap.close()
+        with contextlib.suppress(Exception):  # One driver must not keep the others open.
+            self.driver.close()
 
 
 @dataclass(frozen=True)
@@ -62,13 +71,16 @@ class Runtime:
         self.clock = Clock()
         # Reading, preparing and closing happen here, so that they never hold up a device's runs.
         self.background = Lane("background", _BACKGROUND_WORKERS)
+        # Takes over when a fence is signalled by a thread that is not ours, such as an event loop's.
+        self.relay = Lane("relay", 1)
         self.refusal: str | None = None
         self.forked = False
         self._max_pending = max_pending
         self.tenants: set[Tenant] = set()
+        self.private_devices: set[OpenDevice] = set()
         self._devices: dict[str | int, Signal[OpenDevice]] = {}
         self._closing: dict[None, Signal[None]] = {}
-        self.cpu, self.reference = self._start("cpu"), self._start("reference")
+        self.cpu, self.reference = self.start("cpu"), self.start("reference")
         for host in (self.cpu, self.reference):
             self._devices[host.name] = Signal()
             self._devices[host.name].settle(host)
@@ -94,7 +106,7 @@ class Runtime:
         mine: Signal[OpenDevice] = Signal()
         opening = self._devices.setdefault(key, mine)
         if opening is mine:
-            job = self.background.call(lambda: self._start(device))
+            job = self.background.call(lambda: self.start(device))
 
             def finish() -> None:
                 if job.error is not None:
@@ -127,11 +139,12 @@ class Runtime:
         def wait(seconds: float) -> None:
             deadline = time.monotonic() + seconds
             for lane in lanes:
-                lane.join(max(0.0, deadline - time.monotonic()))
+                # A terminated run on the CPU always ends, with its current kernel.
+                lane.join(None if lane is self.cpu.lane else max(0.0, deadline - time.monotonic()))
 
         return wait
 
-    def _start(self, device: str | Device) -> OpenDevice:
+    def start(self, device: str | Device) -> OpenDevice:
         name = device if isinstance(device, str) else device.name
         try:
             driver = make_device(device, self.threads) if isinstance(device, str) else device
@@ -142,7 +155,9 @@ class Runtime:
             raise
         except Exception as error:
             raise UnavailableDeviceError(f"device {name!r} cannot start: {error}") from error
-        return OpenDevice(name, driver, Lane(name, driver.workers, self._max_pending))
+        return OpenDevice(
+            name, driver, Lane(name, driver.workers, self._max_pending), Heap(name, self.background.call)
+        )
 
     def _open_devices(self) -> list[OpenDevice]:
         return [
@@ -152,7 +167,11 @@ class Runtime:
         ]
 
     def _close_lanes(self) -> list[Lane]:
-        lanes = [self.background, *(device.lane for device in self._open_devices())]
+        lanes = [
+            self.background,
+            self.relay,
+            *(d.lane for d in (*self._open_devices(), *self.private_devices.copy())),
+        ]
         for lane in lanes:
             lane.close()
         return lanes
@@ -168,8 +187,7 @@ class Runtime:
             for lane in self._close_lanes():
                 lane.join()
             for device in self._open_devices():
-                with contextlib.suppress(Exception):  # One driver must not keep the others open.
-                    device.driver.close()
+                device.close()
             self.clock.close()
         finally:
             closed.settle()

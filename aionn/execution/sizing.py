@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 import numpy as np
 
 from aionn.errors import ResourceExhaustedError
+from aionn.execution.call import Scratch
 from aionn.graph import ShapeFormula
 from aionn.tensors import Array, Shape, TensorSpec
 
@@ -17,10 +18,15 @@ class Sizer:
     """Knows which shapes follow from the plan's inputs, and remembers what it learned of the others."""
 
     def __init__(
-        self, specs: Mapping[str, TensorSpec], formulas: Mapping[str, ShapeFormula], memory_limit: int
+        self,
+        specs: Mapping[str, TensorSpec],
+        formulas: Mapping[str, ShapeFormula],
+        temporaries: Set[str],
+        memory_limit: int,
     ) -> None:
         self.specs = specs
         self._formulas = formulas
+        self._temporaries = temporaries
         self._memory_limit = memory_limit
         self._dtypes = {
             name: spec.dtype
@@ -47,7 +53,7 @@ class Sizer:
             if name not in targets
         }
 
-    def allocate(self, sizes: Mapping[str, int]) -> dict[str, Array]:
+    def allocate(self, sizes: Mapping[str, int], scratch: Scratch | None) -> dict[str, Array]:
         for name, size in sizes.items():
             if size * self._dtypes[name].itemsize > self._memory_limit:
                 raise ResourceExhaustedError(
@@ -55,7 +61,15 @@ class Sizer:
                     f"memory_limit of {self._memory_limit:,}. Use smaller inputs, or raise the limit.",
                     persistent=True,
                 )
-        return {name: np.empty(size, self._dtypes[name]) for name, size in sizes.items()}
+        return {name: self._buffer(name, size, scratch) for name, size in sizes.items()}
+
+    def _buffer(self, name: str, size: int, scratch: Scratch | None) -> Array:
+        if scratch is None or name not in self._temporaries:
+            return np.empty(size, self._dtypes[name])
+        kept = scratch.get((self, name))
+        if kept is None or kept.size < size:
+            kept = scratch[self, name] = np.empty(size, self._dtypes[name])
+        return kept[:size]
 
     def grow(
         self, sizes: dict[str, int], reported: Mapping[str, Shape | None], expected: Mapping[str, Shape]

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-import numpy as np
-
-from aionn.errors import AionnError, OpFailedError, OutputInsufficientSizeError
+from aionn.errors import AionnError, OpFailedError, OutputInsufficientSizeError, ResultCode
 from aionn.execution.attempt import Task, Values
 from aionn.execution.bindings import too_small
 from aionn.execution.call import Call
@@ -16,6 +14,7 @@ from aionn.execution.health import Health
 from aionn.execution.policy import Next, Situation, decide
 from aionn.execution.runtime import OpenDevice
 from aionn.execution.sizing import Sizer, outgrown_targets
+from aionn.scheduling.lane import QueueFull
 
 
 class Attempter(Protocol):
@@ -48,7 +47,7 @@ class ComputeStep:
     ) -> Values:
         work, sizer = self.work, self.work.sizer
         fallback = self._fallback if call.may_fall_back else None
-        if not self._takes_empty and any(isinstance(v, np.ndarray) and not v.size for v in inputs.values()):
+        if not self._takes_empty and any(getattr(value, "size", 1) == 0 for value in inputs.values()):
             refusal = OpFailedError(f"device {work.device.name!r} takes no empty tensors")
             if fallback is None:
                 raise refusal
@@ -60,11 +59,13 @@ class ComputeStep:
         if sizer is not None:
             task.expected = sizer.expected(plan_inputs)
             if work.device.driver.needs_buffers:
-                task.sizes = sizer.first_sizes(task.expected, targets)
+                task.sizes = sizer.first_sizes(task.expected, task.given_to(work.device))
         while True:
             try:
                 results = await work.attempt(call, task)
             except AionnError as error:
+                if error.code is ResultCode.DEAD_OBJECT and work.device.driver.remote and self._fallback:
+                    self._fallback.quarantine.enter()
                 if self._judge(call, task, error) is Next.RETRY:
                     continue
                 if fallback is None:
@@ -87,8 +88,7 @@ class ComputeStep:
         then = decide(
             Situation(
                 code=error.code,
-                # A call that a full queue turned away has not begun, and must fail at once.
-                stopped=call.stopped.done or not call.account.admitted,
+                stopped=call.stopped.done or isinstance(error, QueueFull),
                 caller_buffer_too_small=bool(outgrown),
                 engine_buffer_grew=grew,
                 may_fall_back=call.may_fall_back,

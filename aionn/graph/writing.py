@@ -96,10 +96,13 @@ def _delimited(field: int, chunks: list[Chunk]) -> list[Chunk]:
 
 
 @contextlib.contextmanager
-def written_out(skeleton: ModelProto, blobs: Blobs) -> Iterator[str | bytes]:
-    """The complete model as bytes or as a path, which lasts as long as the context."""
+def written_out(skeleton: ModelProto, blobs: Blobs, *, mapped: bool = False) -> Iterator[str | bytes]:
+    """The complete model as bytes or as a path, which lasts as long as the context.
+
+    With `mapped`, the weights are in a file of their own, which a runtime maps instead of reading.
+    """
     chunks = _Encoder(blobs).encode(skeleton, depth=-1) if blobs else [skeleton.SerializeToString()]
-    if sum(map(len, chunks)) > PROTOBUF_LIMIT:
+    if mapped or sum(map(len, chunks)) > PROTOBUF_LIMIT:
         with _scratch_folder() as folder:
             yield _write_with_weights_file(skeleton, blobs, folder)
         return

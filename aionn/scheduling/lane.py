@@ -18,6 +18,17 @@ T = TypeVar("T")
 IDLE_SECONDS = 30.0
 
 
+class QueueFull(ResourceExhaustedError):
+    """The engine turned a call away. No device failed, so nothing falls back."""
+
+
+class _ThisThread(threading.local):
+    is_worker = False
+
+
+this_thread = _ThisThread()
+
+
 def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
     # An empty context: the thread outlives the call that happened to start it.
     thread = threading.Thread(target=contextvars.Context().run, args=(target,), name=name, daemon=True)
@@ -43,6 +54,8 @@ class Lane:
         self._coming = 0
         self._asleep: list[threading.Lock] = []
         self._closed = False
+        # While it has any, idle workers stay.
+        self.keepers: set[object] = set()
 
     def submit(self, job: Job[Any], *, bounded: bool = False, ahead: bool = False) -> None:
         """Queue `job`. Only a `bounded` one is refused when the queue is full."""
@@ -50,7 +63,7 @@ class Lane:
             waiting = self._queue.size
             # Jobs that a free worker is about to take are not pending.
             if bounded and waiting - (self.workers - self._running) >= self._max_pending:
-                raise ResourceExhaustedError(
+                raise QueueFull(
                     f"device {self.name!r} has {self._max_pending} calls waiting already. "
                     "Try again later, or raise the engine's max_pending."
                 )
@@ -98,6 +111,7 @@ class Lane:
         self._coming += 1
 
     def _serve(self) -> None:
+        this_thread.is_worker = True
         bell = threading.Lock()
         bell.acquire()
         while self._run_next(bell):
@@ -131,11 +145,10 @@ class Lane:
         return True
 
     def _sleep(self, bell: threading.Lock) -> bool:
-        if bell.acquire(timeout=IDLE_SECONDS):
-            return True
-        with self._lock:
-            if bell in self._asleep:
-                self._asleep.remove(bell)
-                return False
-        # Someone rang between the timeout and the lock, and counts on this worker.
-        return bell.acquire()
+        while not bell.acquire(timeout=IDLE_SECONDS):
+            with self._lock:
+                # If it is not listed, someone rang since the timeout, and counts on this worker.
+                if bell in self._asleep and not self.keepers:
+                    self._asleep.remove(bell)
+                    return False
+        return True

@@ -28,12 +28,13 @@ class Priority(enum.IntEnum):
 class Job(Signal[T], Generic[T]):
     """Blocking work for a worker. `work` is told how many threads it may use."""
 
-    __slots__ = ("priority", "work")
+    __slots__ = ("left_queue_at", "priority", "queued_at", "work")
 
     def __init__(self, work: Callable[[int], T], priority: Priority = Priority.MEDIUM) -> None:
         super().__init__()
         self.work = work
         self.priority = priority
+        self.queued_at = self.left_queue_at = perf_counter()
 
 
 class _Level:
@@ -73,6 +74,7 @@ class JobQueue:
         if job not in level.jobs:
             return False
         del level.jobs[job]
+        job.left_queue_at = perf_counter()
         if not level.jobs:
             level.passed_over = 0
         self.size -= 1
@@ -86,4 +88,6 @@ class JobQueue:
         assert chosen is not None
         chosen.passed_over = 0
         self.size -= 1
-        return chosen.jobs.popitem(last=False)[0]
+        job = chosen.jobs.popitem(last=False)[0]
+        job.left_queue_at = perf_counter()
+        return job

@@ -1,0 +1,130 @@
+"""`copy`: between any two kinds of memory, off the event loop."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from typing import Any
+
+import numpy as np
+
+from aionn import loops
+from aionn.errors import BadDataError, WorkCancelledError, as_aionn_error
+from aionn.memory.memory import Allocation, Memory
+from aionn.memory.tensor import Resident, on_host
+from aionn.scheduling.lane import Lane
+from aionn.signals import Signal
+from aionn.tensors import Array, Shape, dtype_name, shape_fits, shape_text
+
+# Up to this, copying is quicker than the way to a thread.
+_SMALL_BYTES = 128 << 10
+_CHUNK_BYTES = 16 << 20
+
+
+class _Side:
+    """One end of a copy. Plain bytes have no type and no shape of their own."""
+
+    def __init__(self, role: str, value: Any) -> None:
+        if not isinstance(value, Memory) and (
+            type(value) not in (np.ndarray, np.memmap) or value.dtype.hasobject
+        ):
+            raise BadDataError(f"{role} must be a Memory or a NumPy array of numbers, not {value!r:.60}")
+        held = value._open() if isinstance(value, Memory) else value
+        self.allocation = held if isinstance(held, Allocation) else None
+        self.content: Array | Resident = held.content if isinstance(held, Allocation) else held
+        self.typed = self.allocation is not None or not isinstance(value, Memory)
+
+    @property
+    def nbytes(self) -> int:
+        return self.content.size * self.content.dtype.itemsize
+
+
+async def copy(src: Memory | Array, dst: Memory | Array) -> None:
+    """Copy all of `src` into `dst`. Both are borrowed until the await ends.
+
+    Allocated `dst` ends up initialised if the copy succeeds, and uninitialised if it fails.
+    """
+    target = _Side("dst", dst)
+    if src is dst:
+        return
+    if target.allocation is not None:
+        target.allocation.initialized = False
+    source = _Side("src", src)
+    shape = _check(source, target)
+    stopped: Signal[None] = Signal()
+    transfer = functools.partial(_transfer, source.content, target.content, shape, stopped)
+    heaps = [side.content.heap for side in (source, target) if isinstance(side.content, Resident)]
+    if not heaps and source.nbytes <= _SMALL_BYTES:
+        transfer()
+    else:
+        done = (heaps[0].offload if heaps else _host_lane(os.getpid()).call)(transfer)
+        await loops.wait_to_the_end(done, stopped.settle)
+        done.result()
+    if target.allocation is not None:
+        target.allocation.initialized = True
+
+
+@functools.cache
+def _host_lane(_process: int) -> Lane:
+    lane = Lane("copy", 2)
+    # No engine owns it, so its threads must not linger.
+    lane.close()
+    return lane
+
+
+def _check(source: _Side, target: _Side) -> Shape:
+    """The shape that `target` has afterwards."""
+    given, room = source.content, target.content
+    if source.allocation is not None and not source.allocation.initialized:
+        raise BadDataError("src is uninitialised. Run an execution or a copy into it first.")
+    if isinstance(room, np.ndarray) and not room.flags.writeable:
+        raise BadDataError("dst is read-only")
+    declared = room.declared if isinstance(room, Resident) else room.shape
+    if source.typed and target.typed:
+        if given.dtype != room.dtype:
+            raise BadDataError(f"src holds {given.dtype}, but dst holds {dtype_name(room.dtype)}")
+        if not shape_fits(given.shape, declared):
+            raise BadDataError(f"src has shape {shape_text(given.shape)}, but dst {shape_text(declared)}")
+        return given.shape
+    if declared is None or declared.count(None) > 1:
+        raise BadDataError(
+            f"plain bytes have no shape to give to dst, which has {shape_text(declared)}. "
+            "Copy from src.array(dtype, shape) instead."
+        )
+    row = math.prod(size for size in declared if size is not None) * room.dtype.itemsize
+    shape = tuple(source.nbytes // max(row, 1) if size is None else size for size in declared)
+    if math.prod(shape) * room.dtype.itemsize != source.nbytes:
+        holds = f"a multiple of {row:,}" if None in declared else f"{row:,}"
+        raise BadDataError(f"src has {source.nbytes:,} bytes, but dst holds {holds}")
+    return shape
+
+
+def _transfer(
+    source: Array | Resident, target: Array | Resident, shape: Shape, stopped: Signal[None]
+) -> None:
+    try:
+        if isinstance(source, Resident) and isinstance(target, Resident) and source.heap is target.heap:
+            target.tensor.copy_from(source.tensor)
+            return
+        array = on_host(source)
+        if array.dtype != target.dtype or array.shape != shape:
+            array = np.ascontiguousarray(array).reshape(-1).view(np.uint8).view(target.dtype).reshape(shape)
+        if isinstance(target, Resident):
+            target.tensor.write(np.require(array, requirements=["C", "A"]))
+        elif (
+            array.flags.c_contiguous and target.flags.c_contiguous and not np.may_share_memory(array, target)
+        ):
+            _copy_in_chunks(array.reshape(-1).view(np.uint8), target.reshape(-1).view(np.uint8), stopped)
+        else:
+            np.copyto(target, array)
+    except Exception as failure:
+        error = as_aionn_error(failure, "the copy")
+        raise error from error.__cause__
+
+
+def _copy_in_chunks(source: Array, target: Array, stopped: Signal[None]) -> None:
+    for start in range(0, source.size, _CHUNK_BYTES):
+        if stopped.done:
+            raise WorkCancelledError("the copy was cancelled")
+        np.copyto(target[start : start + _CHUNK_BYTES], source[start : start + _CHUNK_BYTES])

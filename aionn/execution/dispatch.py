@@ -1,0 +1,104 @@
+"""The way of a call from its caller's task: onto the loop itself if it is tiny, else to the engine."""
+
+from __future__ import annotations
+
+import _thread
+import logging
+import weakref
+from time import perf_counter
+from typing import Any
+
+from aionn import log, loops
+from aionn.execution.bindings import Bindings
+from aionn.execution.call import Call, Options
+from aionn.execution.loaded import LoadedModel
+from aionn.execution.profiles import InlineOutputs, Profile, signature
+from aionn.loops import TURN_BUDGET, this_thread
+from aionn.report import Outputs
+from aionn.scheduling.queue import Priority
+from aionn.signals import Signal
+
+# What a call costs the loop beside the model's own time.
+_INLINE_OVERHEAD = 0.000003
+
+
+def _close_dropped(loaded: LoadedModel) -> None:
+    # On a new thread, because the collector may have interrupted code that holds one of our locks.
+    if loaded in loaded.runtime.tenants and loaded.runtime.refusal is None:
+        _thread.start_new_thread(loaded.close, ("the model was dropped",))
+
+
+class Dispatcher:
+    """Whatever can still call the model holds this. When the last of them goes, the model is closed."""
+
+    def __init__(self, loaded: LoadedModel, priority: Priority) -> None:
+        self.loaded = loaded
+        self.defaults = Options(None, priority, None)
+        weakref.finalize(self, _close_dropped, loaded).atexit = False
+
+    def options(self, timeout: Any, priority: Any, loop_timeout: Any) -> Options:
+        if timeout is None and priority is None and loop_timeout is None:
+            return self.defaults
+        return Options(timeout, self.defaults.priority if priority is None else priority, loop_timeout)
+
+    def bind(self, inputs: Any, outputs: Any) -> Bindings:
+        loaded = self.loaded
+        loaded.check_usable()
+        return Bindings(loaded.graph, inputs, outputs, ready=signature(inputs) in loaded.profiles)
+
+    async def run(self, inputs: Any, outputs: Any, options: Options) -> Outputs:
+        loaded = self.loaded
+        bindings = None
+        profile = loaded.profiles.get(signature(inputs))
+        if profile is None:
+            loaded.check_usable()
+            bindings = Bindings(loaded.graph, inputs, outputs)
+            if (
+                loaded.run_inline is not None
+                and outputs is None
+                and not (bindings.costly or bindings.has_memory)
+            ):
+                inputs = bindings.read_now()
+                profile = loaded.profiles.get(signature(inputs))
+        if profile is not None and profile.tiny and outputs is None and loaded.run_inline is not None:
+            # A call with so little time goes the long way, where deadlines are kept.
+            in_time = options.timeout is None or options.timeout > TURN_BUDGET
+            if in_time and this_thread.spent >= TURN_BUDGET:
+                return await self._run_next_turn(Call(options), dict(inputs), profile)
+            if in_time and (result := self._run_inline(inputs, profile)) is not None:
+                return result
+        return await self._queue(
+            Call(options), bindings or Bindings(loaded.graph, inputs, outputs, ready=True)
+        )
+
+    def _run_inline(self, inputs: dict[str, Any], profile: Profile) -> Outputs | None:
+        """None sends the call to a worker, which is also where a failure gets its error and report."""
+        loaded = self.loaded
+        run = loaded.run_inline
+        if run is None or loaded.runtime.refusal is not None:
+            return None
+        began = perf_counter()
+        try:
+            values = run(inputs)
+        except Exception:
+            return None
+        seconds = perf_counter() - began
+        this_thread.spent += seconds + _INLINE_OVERHEAD
+        profile.observe_inline(seconds)
+        if log.wants_debug():
+            log.emit(
+                logging.DEBUG, "run.finished", model=loaded.graph.name, queued_time=0.0, driver_time=seconds
+            )
+        return InlineOutputs(values, seconds)
+
+    async def _run_next_turn(self, call: Call, inputs: dict[str, Any], profile: Profile) -> Outputs:
+        may_run = await loops.next_turn() and perf_counter() < call.deadline
+        if may_run and (result := self._run_inline(inputs, profile)) is not None:
+            return result
+        return await self._queue(call, Bindings(self.loaded.graph, inputs, None, ready=True))
+
+    async def _queue(self, call: Call, bindings: Bindings) -> Outputs:
+        finished: Signal[Outputs] = Signal()
+        self.loaded.start(call, bindings, finished)
+        await loops.wait_to_the_end(finished, call.cancel)
+        return finished.result()

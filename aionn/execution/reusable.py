@@ -1,0 +1,127 @@
+"""`Execution` and `Burst`: two ways to run a model again and again, once at a time."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from aionn.errors import BadStateError
+from aionn.events import Event, ExecutionEvent
+from aionn.execution.call import Call, Options
+from aionn.execution.dispatch import Dispatcher
+from aionn.execution.fences import Dependencies
+from aionn.inputs import name_arguments
+from aionn.report import Outputs
+from aionn.scheduling.queue import Priority
+from aionn.signals import Signal
+
+
+class Execution:
+    """A model bound to its inputs and buffers. It runs once at a time, and reads them anew each time."""
+
+    def __init__(self, dispatcher: Dispatcher, inputs: Any, outputs: Any, options: Options) -> None:
+        bindings = dispatcher.bind(inputs, outputs)
+        self._dispatcher = dispatcher
+        self._inputs = dict(inputs)
+        self._outputs = dict(outputs) if outputs else None
+        # Bindings keep their memory alive, and closing it must free it between runs.
+        self._bindings = None if bindings.has_memory else bindings
+        self._options = options
+        self._lock = threading.Lock()
+        self._current: Signal[Any] | None = None
+
+    async def compute(self) -> Outputs:
+        """Run it and wait for the outputs. Cancelling the await stops the work."""
+        running: Signal[None] = Signal()
+        self._claim(running)
+        try:
+            return await self._dispatcher.run(self._inputs, self._outputs, self._options)
+        finally:
+            running.settle()
+
+    def start_compute(self) -> Event[Outputs]:
+        """Start it, and return its event at once. The work belongs to the engine, not to an event loop."""
+        return self._start(None)
+
+    def start_compute_with_dependencies(
+        self, events: Iterable[Any], *, timeout_after_fence: float | None = None
+    ) -> Event[Outputs]:
+        """Like `start_compute`, but inputs are read and work begins only once all `events` have signalled.
+
+        A dependency is an `Event`, an asyncio future or task, or a `concurrent.futures` future. If one
+        fails, so does this. `timeout_after_fence` counts from the moment that the last one signals.
+        """
+        return self._start(Dependencies(events, timeout_after_fence))
+
+    def _start(self, dependencies: Dependencies | None) -> Event[Outputs]:
+        dispatcher = self._dispatcher
+        dispatcher.loaded.check_usable()
+        bindings = self._bindings or dispatcher.bind(self._inputs, self._outputs)
+        finished: Signal[Outputs] = Signal()
+        self._claim(finished)
+        call = Call(self._options)
+        event = ExecutionEvent(finished, call.cancel, call.context)
+        # Started work keeps its model open, even if the caller drops it.
+        finished.subscribe(lambda: dispatcher)
+        dispatcher.loaded.start(call, bindings, finished, dependencies)
+        return event
+
+    def _claim(self, run: Signal[Any]) -> None:
+        # By the run's own signal, so that whoever sees its event done finds the execution free.
+        with self._lock:
+            if self._current is not None and not self._current.done:
+                raise BadStateError("this execution is running already. Wait for it, or make another.")
+            self._current = run
+
+
+class Burst:
+    """Runs a model once at a time, and keeps its workers and temporaries warm in between."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._defaults: Options | None = None
+        self._busy = threading.Lock()
+
+    async def __aenter__(self) -> Self:
+        self._dispatcher.loaded.check_usable()
+        if self._defaults is not None:
+            raise BadStateError("this burst is open already. Make another with model.burst().")
+        self._defaults = Options(None, self._dispatcher.defaults.priority, None, scratch={})
+        for device in self._dispatcher.loaded.devices.values():
+            device.lane.keepers.add(self)
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._defaults = None
+        for device in self._dispatcher.loaded.devices.values():
+            device.lane.keepers.discard(self)
+
+    async def __call__(self, /, *values: Any, **named: Any) -> Outputs:
+        """The short form of `run`. Keywords are always input names."""
+        return await self.run(name_arguments(self._dispatcher.loaded.graph.inputs, values, named))
+
+    async def run(
+        self,
+        inputs: Mapping[str, Any],
+        outputs: Mapping[str, Any] | None = None,
+        *,
+        timeout: float | None = None,
+        priority: Priority | None = None,
+        loop_timeout: float | None = None,
+    ) -> Outputs:
+        """As `CompiledModel.run`."""
+        if (options := self._defaults) is None:
+            raise BadStateError("this burst is not open. Use it inside `async with model.burst() as burst:`.")
+        if timeout is not None or priority is not None or loop_timeout is not None:
+            options = Options(
+                timeout, options.priority if priority is None else priority, loop_timeout, options.scratch
+            )
+        if not self._busy.acquire(False):
+            raise BadStateError(
+                "a burst runs one execution at a time. Wait for it, or call the model itself."
+            )
+        try:
+            return await self._dispatcher.run(inputs, outputs, options)
+        finally:
+            self._busy.release()

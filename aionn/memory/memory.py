@@ -1,0 +1,180 @@
+"""`Memory`: plain bytes, or a tensor that was allocated for given inputs and outputs."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import operator
+import os
+import stat
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import numpy.typing as npt
+
+from aionn.errors import BadDataError, BadStateError, UnmappableError
+from aionn.memory.segment import Segment
+from aionn.memory.tensor import Resident
+from aionn.tensors import Array, Shape, TensorSpec, dtype_name, shape_text
+
+
+class Allocation:
+    """What allocated memory holds. Its users keep a reference, so closing never frees it under them."""
+
+    __slots__ = ("content", "declared", "initialized", "roles")
+
+    def __init__(self, content: Array | Resident, roles: Sequence[TensorSpec]) -> None:
+        self.content = content
+        self.declared = content.declared if isinstance(content, Resident) else content.shape
+        self.roles = roles
+        self.initialized = False
+
+
+def shared_bytes(nbytes: int) -> Array:
+    segment = Segment(nbytes)
+    try:
+        return segment.bytes()
+    finally:
+        segment.close()
+
+
+class Memory:
+    """Make one with `Memory.shared`, `Memory.from_file` or `Engine.allocate`.
+
+    It is freed by `close` or by collection, once no execution and no view uses it.
+    """
+
+    __slots__ = ("__weakref__", "_device", "_held")
+
+    def __init__(self, held: Array | Allocation) -> None:
+        if not isinstance(held, np.ndarray | Allocation):
+            raise BadDataError("make a Memory with Memory.shared, Memory.from_file or Engine.allocate")
+        self._held: Array | Allocation | None = held
+        content = held.content if isinstance(held, Allocation) else held
+        self._device = content.heap.device if isinstance(content, Resident) else None
+
+    @classmethod
+    def shared(cls, nbytes: int) -> Self:
+        """Zeroed host memory. All its pages are reserved now, which takes a moment for a large one."""
+        return cls(shared_bytes(_whole("nbytes", nbytes)))
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str], *, writable: bool | None = None) -> Self:
+        """Map a file. By default it is writable if its permissions say so, and writes reach the file."""
+        try:
+            status = os.stat(os.fspath(path))
+            if not stat.S_ISREG(status.st_mode):
+                raise UnmappableError(f"{os.fspath(path)!r} is not a regular file, so it cannot be mapped")
+            if writable is None:
+                # The mode bits too, because `access` lets root write to anything.
+                writable = bool(status.st_mode & 0o222) and os.access(path, os.W_OK)
+            with open(path, "r+b" if writable else "rb", buffering=0) as file:
+                return cls(np.frombuffer(_map(file, status.st_size, writable), np.uint8))
+        except (OSError, TypeError, ValueError) as error:
+            raise BadDataError(f"cannot open {path!r} as memory: {error}") from error
+
+    @property
+    def device(self) -> str | None:
+        """The name of the device that holds it, or None for host memory."""
+        return self._device
+
+    @property
+    def initialized(self) -> bool:
+        held = self._held
+        return held.initialized if isinstance(held, Allocation) else held is not None
+
+    @property
+    def dtype(self) -> np.dtype[Any] | None:
+        """None for plain bytes."""
+        held = self._open()
+        return held.content.dtype if isinstance(held, Allocation) else None
+
+    @property
+    def shape(self) -> tuple[int | None, ...] | None:
+        """That of its content, or until it has one, what is known of it. None for plain bytes."""
+        held = self._open()
+        if not isinstance(held, Allocation):
+            return None
+        return held.content.shape if held.initialized else held.declared
+
+    @property
+    def nbytes(self) -> int | None:
+        """None while its shape is not complete."""
+        held = self._open()
+        if not isinstance(held, Allocation):
+            return held.nbytes
+        shape: Any = self.shape
+        return None if shape is None or None in shape else math.prod(shape) * held.content.dtype.itemsize
+
+    def array(self, dtype: npt.DTypeLike, shape: int | Sequence[int], offset: int = 0) -> Array:
+        """A view of its bytes from `offset` on. This is how plain bytes become an input or an output."""
+        held = self._open()
+        content = held.content if isinstance(held, Allocation) else held
+        if isinstance(content, Resident):
+            raise UnmappableError(
+                f"this memory is on device {self._device!r}, so the host has no view of it. Use aionn.copy."
+            )
+        kind, sizes, offset = _plain_dtype(dtype), _sizes(shape), _whole("offset", offset)
+        end = offset + math.prod(sizes) * kind.itemsize
+        if end > content.nbytes:
+            raise BadDataError(
+                f"{dtype_name(kind)} {shape_text(sizes)} at offset {offset} ends at byte {end:,}, "
+                f"but the memory has {content.nbytes:,}"
+            )
+        return content.reshape(-1).view(np.uint8)[offset:end].view(kind).reshape(sizes)
+
+    def close(self) -> None:
+        """Refuse new uses. Executions and views that have it already go on."""
+        self._held = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        held, place = self._held, self._device or "the host"
+        if held is None:
+            return "<Memory: closed>"
+        if not isinstance(held, Allocation):
+            return f"<Memory: {held.nbytes:,} bytes>"
+        state = "" if held.initialized else ", uninitialised"
+        return f"<Memory: {dtype_name(held.content.dtype)} {shape_text(held.declared)} on {place}{state}>"
+
+    def _open(self) -> Array | Allocation:
+        if (held := self._held) is None:
+            raise BadStateError("this memory is closed")
+        if isinstance(held, Allocation) and isinstance(held.content, Resident):
+            held.content.heap.check_usable()
+        return held
+
+
+def _map(file: Any, size: int, writable: bool) -> Any:
+    if not size:
+        return bytearray() if writable else b""
+    try:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ)
+    except (OSError, ValueError) as error:
+        raise UnmappableError(f"cannot map {file.name!r}: {error}") from error
+
+
+def _whole(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < 0:
+        raise BadDataError(f"{name} must be a whole number, zero or more, not {value!r}")
+    return operator.index(value)
+
+
+def _sizes(shape: Any) -> Shape:
+    return tuple(_whole("each size in shape", size) for size in (shape if np.iterable(shape) else [shape]))
+
+
+def _plain_dtype(dtype: Any) -> np.dtype[Any]:
+    try:
+        kind: np.dtype[Any] = np.dtype(dtype)
+    except TypeError as error:
+        raise BadDataError(f"{dtype!r} is not a NumPy dtype") from error
+    if kind.hasobject or not kind.itemsize:
+        raise BadDataError(f"memory holds numbers, and cannot be viewed as {kind}")
+    return kind
