@@ -1,5 +1,6 @@
 """Tools for testing programs that use aionn, and drivers for it."""
 
+from aionn.testing.conformance import DriverConformance
 from aionn.testing.fake import FakeDevice
 
-__all__ = ["FakeDevice"]
+__all__ = ["DriverConformance", "FakeDevice"]

@@ -7,15 +7,14 @@ import math
 import numbers
 import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx_ir as ir
 
 from aionn import loops, process
 from aionn.devices.contract import Device, DeviceTensor, Program, RunContext
 from aionn.devices.cpu import CpuDevice
-from aionn.devices.registry import make_device
+from aionn.devices.reference import ReferenceDevice
 from aionn.errors import (
     AionnError,
     BadDataError,
@@ -28,6 +27,9 @@ from aionn.errors import (
 from aionn.graph import Graph
 from aionn.signals import Signal
 from aionn.testing.memory import FakeTensor
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 class FakeDevice(Device):
@@ -68,13 +70,9 @@ class FakeDevice(Device):
     ) -> None:
         if not isinstance(name, str) or not name:
             raise BadDataError(f"a device's name must be a string that is not empty, not {name!r}")
-        if isinstance(delay, bool) or not isinstance(delay, numbers.Real) or not 0 <= delay < math.inf:
-            raise BadDataError(f"delay must be a finite number of seconds, zero or more, not {delay!r}")
-        if isinstance(workers, bool) or not isinstance(workers, numbers.Integral) or workers < 1:
-            raise BadDataError(f"workers must be a whole number of at least 1, not {workers!r}")
         self.name = name
-        self.delay = float(delay)
-        self.workers = int(workers)
+        self.delay = _check_delay(delay)
+        self.workers = _check_workers(workers)
         self.takes_empty_tensors = takes_empty_tensors
         self.reports_shapes = reports_shapes
         self.prepare_fault = _check_fault(prepare_fault)
@@ -144,7 +142,7 @@ class FakeDevice(Device):
             return _FakeProgram(self, CpuDevice(threads).prepare(graph), threads)
         except BadDataError as refusal:
             with contextlib.suppress(AionnError):
-                return _FakeProgram(self, make_device("reference", threads).prepare(graph), threads)
+                return _FakeProgram(self, ReferenceDevice(threads).prepare(graph), threads)
             raise refusal
 
     def allocate(self, dtype: np.dtype[Any], shape: tuple[int | None, ...] | None) -> DeviceTensor:
@@ -244,6 +242,18 @@ class _FakeProgram(Program):
             return self._real.run(on_host, unbuffered)
         finally:
             unbuffered._finish()
+
+
+def _check_delay(delay: Any) -> float:
+    if isinstance(delay, bool) or not isinstance(delay, numbers.Real) or not 0 <= float(delay) < math.inf:
+        raise BadDataError(f"delay must be a finite number of seconds, zero or more, not {delay!r}")
+    return float(delay)
+
+
+def _check_workers(workers: Any) -> int:
+    if isinstance(workers, bool) or not isinstance(workers, numbers.Integral) or int(workers) < 1:
+        raise BadDataError(f"workers must be a whole number of at least 1, not {workers!r}")
+    return int(workers)
 
 
 def _check_fault(fault: object) -> ResultCode | None:
