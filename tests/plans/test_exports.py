@@ -94,7 +94,7 @@ EXPORTS = {
     ),
     "a value of unknown rank": (
         models.parse(
-            "g (float[n] x, int64[?] s) => (float y) { a = Reshape(x, s)  y = ReduceSum<keepdims = 0>(a) }"
+            "g (float[n] x, int64[?] s) => (float[1, ?] y) { a = Reshape(x, s)  y = Flatten<axis = 0>(a) }"
         ),
         {"Reshape"},
         [{"x": X, "s": np.array(to)} for to in ([3], [1, 3, 1])],
@@ -103,7 +103,9 @@ EXPORTS = {
         models.parse(
             """g (float[n] x) => (float[n] y) { a = local.Outer<k = 3.0>(x)  y = local.Outer<k = 5.0>(a) }
             <domain: "local", opset_import: ["": 21, "local": 1]>
-            Outer <k> (p) => (q) { c = Constant<value_float: float = @k>()  t = local.Inner(p)  q = Mul(t, c) }
+            Outer <k> (p) => (q) {
+                c = Constant<value_float: float = @k>()  t = local.Inner(p)  q = Mul(t, c)
+            }
             <domain: "local", opset_import: ["": 21]>
             Inner (p) => (q) { t = Neg(p)  q = Relu(t) }""",
             domains=["local"],
@@ -149,6 +151,17 @@ EXPORTS = {
         ),
         {"Split"},
         [{"x": floats(0, 5, 2, 3), "unused": floats(0, 0, 0, 0)}],
+    ),
+    "a body that gives one value twice, and its own inputs": (
+        models.parse("""g (int64 n, float[3] x) => (float[3] y, float[?, 3] new, float[?, 3] old) {
+            a = Neg(x)
+            y, new, old = Loop(n, "", a) <body = b (int64 i, bool c, float[3] v)
+                                                => (bool c, float[3] next, float[3] next, float[3] v) {
+                next = Neg(v)
+            }>
+        }"""),
+        {"Neg"},
+        [{"n": np.array(3), "x": X}],
     ),
     "a branch that gives a captured value back": (
         models.parse("""g (bool c, float[n] x) => (float[n] y) {
