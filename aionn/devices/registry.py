@@ -10,6 +10,7 @@ import onnx
 
 from aionn.devices.contract import Device
 from aionn.devices.cpu import CpuDevice
+from aionn.devices.isolated import IsolatedDevice
 from aionn.devices.ort_runtime import ort
 from aionn.devices.reference import ReferenceDevice
 from aionn.errors import UnavailableDeviceError
@@ -33,11 +34,17 @@ def make_device(name: str, threads: int) -> Device:
     if name in _HOSTS:
         return _HOSTS[name](threads)
     driver, colon, option = name.partition(":")
+    if driver == "isolated":
+        if not option:
+            raise UnavailableDeviceError(f"{name!r} must go on with a device's name, as in 'isolated:cpu'")
+        return IsolatedDevice(option, threads)
     plugins = entry_points(group=_ENTRY_POINTS)
     if driver not in plugins.names:
         known = [*_HOSTS, *sorted(plugins.names)]
+        hint = nearest_hint(name, [*known, *(f"isolated:{other}" for other in known)])
         raise UnavailableDeviceError(
-            f"there is no device {name!r}; the devices are: {', '.join(known)}.{nearest_hint(name, known)}"
+            f"there is no device {name!r}; the devices are: {', '.join(known)}. "
+            f"Each can have 'isolated:' before it.{hint}"
         )
     device = plugins[driver].load()(*([option] if colon else []))
     if not isinstance(device, Device):
@@ -54,7 +61,8 @@ def survey(threads: int) -> list[DeviceInfo]:
             "reference", True, f"onnx.reference {onnx.__version__}, for nodes that ONNX Runtime lacks"
         ),
     ]
-    for plugin in entry_points(group=_ENTRY_POINTS):
+    plugins = entry_points(group=_ENTRY_POINTS)
+    for plugin in (plugins[name] for name in sorted(plugins.names - {*_HOSTS, "isolated"})):
         try:
             device = make_device(plugin.name, threads)
             device.open()

@@ -1,0 +1,155 @@
+"""The device in the child process, with the programs and tensors that the parent has handles for."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from aionn import process
+from aionn.devices.contract import Device, DeviceTensor, Program, RunContext
+from aionn.devices.isolated.graphs import PackedGraph
+from aionn.devices.isolated.protocol import Resident, Room
+from aionn.errors import BadDataError, OpFailedError, OutOfMemoryError, OutputInsufficientSizeError
+from aionn.signals import Signal
+from aionn.tensors import Array, Shape, shape_fits, shape_text
+
+
+class Host:
+    """Each public method is an operation that the parent may ask for. Arrays in arguments are borrowed."""
+
+    def __init__(self, device: Device) -> None:
+        self.name = getattr(device, "name", type(device).__name__)
+        self._device = device
+        self._programs: dict[int, Program] = {}
+        self._tensors: dict[int, DeviceTensor] = {}
+
+    def supports(self, node: bytes) -> bool:
+        from aionn.devices.isolated.nodes import unpack_node  # It imports onnx-ir, which is slow.
+
+        return bool(self._device.supports(unpack_node(node)))
+
+    def prepare(self, handle: int, graph: PackedGraph) -> None:
+        program = self._device.prepare(graph.unpack())
+        if not isinstance(program, Program):
+            raise OpFailedError(f"device {self.name!r} prepared a {type(program).__name__}, not a Program")
+        self._programs[handle] = program
+        process.return_free_memory()
+
+    def run(
+        self,
+        stopped: Signal[None],
+        handle: int,
+        inputs: dict[str, Any],
+        outputs: dict[str, Room | Resident],
+        threads: int,
+    ) -> tuple[dict[str, Any], float | None]:
+        """The results, with a `Resident` for each that stays here, and the time on the device."""
+        if stopped.done:
+            stopped.result()
+        rooms = {name: room for name, room in outputs.items() if isinstance(room, Room)}
+        staying = {name: to.handle for name, to in outputs.items() if isinstance(to, Resident)}
+        buffers: dict[str, Any] = {
+            name: tensor for name in staying if not isinstance(tensor := self._tensors[staying[name]], _Plain)
+        }
+        if self._device.needs_buffers:
+            buffers |= self._buffers(rooms, staying)
+        context = RunContext(stopped, threads, buffers)
+        try:
+            returned = self._programs[handle].run({n: self._input(v) for n, v in inputs.items()}, context)
+        finally:
+            context._finish()
+        results = self._complete(returned, outputs)
+        if any(np.size(results[name]) > room.size for name, room in rooms.items()):
+            shapes = {name: value.shape for name, value in results.items() if isinstance(value, np.ndarray)}
+            raise OutputInsufficientSizeError("an output does not fit its buffer", shapes)
+        for name, kept in staying.items():
+            if results[name] is not (tensor := self._tensors[kept]):
+                tensor.write(np.asarray(results[name]))
+            results[name] = Resident(kept, tensor.shape)
+        return results, context.device_time
+
+    def allocate(self, handle: int, dtype: np.dtype[Any], shape: tuple[int | None, ...] | None) -> None:
+        tensor = self._device.allocate(dtype, shape)
+        if tensor is None and self._device.needs_buffers and (shape is None or None in shape):
+            raise OpFailedError(f"device {self.name!r} needs a complete shape for memory that it may write")
+        self._tensors[handle] = _Plain(dtype, shape) if tensor is None else tensor
+
+    def read(self, handle: int) -> Array:
+        tensor = self._tensors[handle]
+        return tensor.content() if isinstance(tensor, _Plain) else tensor.read()
+
+    def write(self, handle: int, array: Array) -> Shape | None:
+        self._tensors[handle].write(array)
+        return self._tensors[handle].shape
+
+    def copy(self, handle: int, source_handle: int) -> Shape | None:
+        tensor, source = self._tensors[handle], self._tensors[source_handle]
+        if isinstance(tensor, _Plain) or isinstance(source, _Plain):
+            return self.write(handle, self.read(source_handle))
+        tensor.copy_from(source)
+        return tensor.shape
+
+    def free(self, handle: int) -> None:
+        if (held := self._programs.pop(handle, None) or self._tensors.pop(handle, None)) is not None:
+            with contextlib.suppress(Exception):  # Nobody waits to hear of it.
+                held.close()
+            if isinstance(held, Program):
+                process.return_free_memory()
+
+    def close(self) -> None:
+        for handle in (*self._programs, *self._tensors):
+            self.free(handle)
+        self._device.close()
+
+    def _input(self, value: Any) -> Any:
+        if not isinstance(value, Resident):
+            return value
+        tensor = self._tensors[value.handle]
+        return tensor.content() if isinstance(tensor, _Plain) else tensor
+
+    def _buffers(self, rooms: Mapping[str, Room], staying: Mapping[str, int]) -> dict[str, Array]:
+        plain = {name: self._tensors[handle] for name, handle in staying.items()}
+        rooms = {**rooms, **{name: to.room for name, to in plain.items() if isinstance(to, _Plain)}}
+        return {name: np.empty(to.size, to.dtype) for name, to in rooms.items() if not to.dtype.hasobject}
+
+    def _complete(self, returned: Any, outputs: Mapping[str, Any]) -> dict[str, Any]:
+        if not isinstance(returned, Mapping):
+            raise OpFailedError(
+                f"device {self.name!r} returned a {type(returned).__name__}, not a mapping of outputs"
+            )
+        for name in outputs.keys() - returned.keys():
+            raise OpFailedError(f"device {self.name!r} did not give the output {name!r}")
+        return dict(returned)
+
+
+class _Plain(DeviceTensor):
+    """An array in the child, for a device without memory of its own."""
+
+    def __init__(self, dtype: np.dtype[Any], shape: tuple[int | None, ...] | None) -> None:
+        self.dtype = dtype
+        self.room = Room(dtype, math.prod(1 if size is None else size for size in shape or ()))
+        if (nbytes := self.room.size * dtype.itemsize) > process.usable_memory():
+            raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes, which is more than this machine has")
+        self._allocated = shape
+        self._content: Array | None = None
+
+    def content(self) -> Array:
+        if self._content is None:
+            raise OpFailedError("device memory was read before it was written")
+        return self._content
+
+    def read(self) -> Array:
+        return self.content().copy()
+
+    def write(self, array: Array) -> None:
+        if array.dtype != self.dtype or not shape_fits(array.shape, self._allocated):
+            raise BadDataError(
+                f"{array.dtype} {shape_text(array.shape)} does not fit memory that was allocated as "
+                f"{self.dtype} {shape_text(self._allocated)}"
+            )
+        self._content = array.copy()
+        self.shape = array.shape

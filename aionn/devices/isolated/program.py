@@ -1,0 +1,124 @@
+"""A program in the child process, which is prepared again in each new one."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from aionn.devices.contract import DeviceTensor, Program, RunContext
+from aionn.devices.isolated.child import Child
+from aionn.devices.isolated.graphs import PackedGraph
+from aionn.devices.isolated.keeper import Lost, start_thread
+from aionn.devices.isolated.protocol import Note, Resident, Room
+from aionn.devices.isolated.supervisor import Supervisor, wait_for
+from aionn.devices.isolated.tensor import IsolatedTensor
+from aionn.errors import OpFailedError, WorkCancelledError, as_aionn_error
+from aionn.graph import Graph
+from aionn.signals import Signal
+from aionn.tensors import start_of
+
+
+class IsolatedProgram(Program):
+    def __init__(self, device: object, supervisor: Supervisor, graph: Graph) -> None:
+        # The child ends when its device is collected.
+        self._device = device
+        self._supervisor = supervisor
+        self._graph = PackedGraph(graph)
+        self._lock = threading.Lock()
+        child, handle = supervisor.call(lambda child: (child, _prepare(child, self._graph)))
+        self._latest: tuple[Child, Signal[int]] = child, Signal()
+        self._latest[1].settle(handle)
+
+    def run(self, inputs: Mapping[str, Any], context: RunContext) -> Mapping[str, Any]:
+        return self._supervisor.call(lambda child: self._run(child, inputs, context), context)
+
+    def close(self) -> None:
+        child, handle = self._latest
+        handle.when_done(lambda: handle.error or child.note(Note.FREE, handle.result()))
+        del self._graph
+
+    def _run(self, child: Child, inputs: Mapping[str, Any], context: RunContext) -> dict[str, Any]:
+        given = {
+            name: _resident(value, child) if isinstance(value, DeviceTensor) else value
+            for name, value in inputs.items()
+        }
+        outputs = {
+            name: _resident(to, child) if isinstance(to, DeviceTensor) else Room(to.dtype, to.size)
+            for name, to in context.buffers.items()
+        }
+        handle = wait_for(self._handle_in(child), context)
+        if context.cancelled:
+            raise WorkCancelledError(f"the run on device {child.name!r} was cancelled")
+
+        def deliver(answer: tuple[dict[str, Any], float | None]) -> dict[str, Any]:
+            results, context.device_time = answer
+            child.served = True
+            return {name: _delivered(value, context.buffers.get(name)) for name, value in results.items()}
+
+        return child.ask("run", (handle, given, outputs, context.threads), deliver, context)
+
+    def _handle_in(self, child: Child) -> Signal[int]:
+        with self._lock:
+            if child.gone:  # The latest may be in a newer one, and must not be forgotten.
+                raise Lost(begun=False)
+            if self._latest[0] is not child or self._latest[1].error is not None:
+                self._latest = child, _prepare_apart(child, self._graph)
+            return self._latest[1]
+
+
+def _prepare(child: Child, graph: PackedGraph) -> int:
+    handle = next(child.numbers)
+    graph.check()
+    try:
+        child.ask("prepare", (handle, graph), bool)
+        graph.check()
+    except Exception:
+        child.note(Note.FREE, handle)
+        raise
+    return handle
+
+
+def _prepare_apart(child: Child, graph: PackedGraph) -> Signal[int]:
+    """On a thread of its own, so that the run which asked can be cancelled without ending the child."""
+    handle: Signal[int] = Signal()
+
+    def prepare() -> None:
+        try:
+            handle.settle(_prepare(child, graph))
+        except Lost as lost:
+            handle.settle(error=lost)
+        except Exception as error:
+            handle.settle(error=as_aionn_error(error, f"preparing a model again on {child.name!r}"))
+
+    start_thread(f"aionn-{child.name}-prepare", prepare)
+    return handle
+
+
+def _resident(tensor: DeviceTensor, child: Child) -> Resident:
+    if not isinstance(tensor, IsolatedTensor):
+        raise OpFailedError(f"memory of another device was given to {child.name!r}")
+    return tensor.within(child)
+
+
+def _delivered(value: Any, buffer: Any) -> Any:
+    """`value` out of the shared memory: in its buffer, or as a copy."""
+    if isinstance(value, Resident):
+        buffer.shape = value.shape
+        return buffer
+    if isinstance(value, np.generic):
+        value = np.asarray(value) if buffer is not None else value
+    if isinstance(value, np.ndarray):
+        # One of the wrong type stays out of the buffer, and the engine says what is wrong with it.
+        if buffer is None or buffer.dtype != value.dtype:
+            return value.copy()
+        filled = start_of(buffer, value.shape)
+        np.copyto(filled, value)
+        return filled
+    if isinstance(value, list):
+        return [_delivered(item, None) for item in value]
+    if isinstance(value, dict):
+        return {key: _delivered(item, None) for key, item in value.items()}
+    return value

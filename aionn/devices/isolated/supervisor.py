@@ -1,0 +1,119 @@
+"""Which child serves a device now, when the next one starts, and whose fault a death is."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from aionn import process
+from aionn.devices.contract import RunContext
+from aionn.devices.isolated.child import Child
+from aionn.devices.isolated.keeper import Lost
+from aionn.errors import AionnError, BadStateError, WorkCancelledError
+from aionn.signals import Signal
+
+T = TypeVar("T")
+
+# Children that may die under one request before they have begun on it.
+_FALSE_STARTS = 3
+# The pause before a start, by how many children in a row have ended without finishing a run.
+_PAUSES = (0.0, 0.0, 0.1, 0.2, 0.5, 1.0, 2.0)
+
+
+def wait_for(signal: Signal[T], context: RunContext | None) -> T:
+    """Block for the outcome. A cancellation ends the wait, and the work goes on for whoever comes next."""
+    if not signal.done:
+        wake = threading.Event()
+        signal.when_done(wake.set)
+        if context is not None:
+            context.on_cancel(wake.set)
+        wake.wait()
+        signal.unsubscribe(wake.set)
+        if not signal.done:
+            raise WorkCancelledError("the run was cancelled while its device restarted")
+    if isinstance(error := signal.error, AionnError):
+        raise error._again()
+    if isinstance(error, Lost):
+        raise Lost(error.begun)
+    return signal.result()
+
+
+class Supervisor:
+    def __init__(self, name: str, inner: str | bytes, threads: int) -> None:
+        self.name = name
+        self.child: Child | None = None
+        self._order = inner, threads
+        self._lock = threading.Lock()
+        self._users = 0
+        self._closed = False
+        self._barren = 0
+
+    def open(self) -> None:
+        with self._lock:
+            self._users += 1
+            self._closed = False
+
+    def call(self, work: Callable[[Child], T], context: RunContext | None = None) -> T:
+        """Do `work` on a running child, and again on the next if it cannot be why that one ended."""
+        false_starts = 0
+        while True:
+            child = self._current()
+            try:
+                wait_for(child.keeper.ready, context)
+                return work(child)
+            except Lost as lost:
+                begun = lost.begun
+            if context is not None and context.cancelled and (child.replaced or not begun):
+                raise WorkCancelledError(f"the run on device {self.name!r} was cancelled")
+            if not child.replaced:
+                false_starts += 1
+                if begun or false_starts >= _FALSE_STARTS:
+                    raise child.death()
+
+    def close(self) -> None:
+        with self._lock:
+            self._users = max(0, self._users - 1)
+            if self._users:
+                return
+            self._closed = True
+            child, self.child, self._barren = self.child, None, 0
+        if child is not None and not child.gone:
+            child.quit()
+            child.end()
+
+    def abandon(self) -> None:
+        """The device was dropped without being closed. This runs in a finalizer, so it cannot wait."""
+        if self.child is not None:
+            self.child.keeper.kill()
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        if self.child is not None:
+            self.child.disown()
+
+    def before_exit(self) -> Callable[[float], object]:
+        with self._lock:
+            self._closed = True
+            child = self.child
+        if child is None or child.gone:
+            return lambda _seconds: None
+        child.quit()
+        return child.end
+
+    def _current(self) -> Child:
+        with self._lock:
+            if self._closed:
+                raise BadStateError(f"device {self.name!r} is closed")
+            if self.child is None or self.child.gone:
+                process.watch(self)
+                self.child = Child(self.name, self._order, self._pause())
+            return self.child
+
+    def _pause(self) -> float:
+        if (last := self.child) is None:
+            return 0.0
+        self._barren = 0 if last.served or last.replaced else min(self._barren + 1, len(_PAUSES) - 1)
+        return max(0.0, last.keeper.ended_at + _PAUSES[self._barren] - time.monotonic())
