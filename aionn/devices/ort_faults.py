@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from onnx import TensorProto
 
+# A float that is out of their range has no defined result. ONNX's suite expects onnx.reference's.
 _SUB_BYTE_INTEGERS = (TensorProto.INT4, TensorProto.UINT4, TensorProto.INT2, TensorProto.UINT2)
 
 
