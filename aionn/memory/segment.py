@@ -32,6 +32,8 @@ class Segment:
     Every page is reserved at once, so that running out is an error here and not a signal at a later write.
     """
 
+    _pages: Any
+
     def __init__(self, nbytes: int) -> None:
         if nbytes < 0:
             raise BadDataError(f"shared memory cannot have {nbytes} bytes")
@@ -71,7 +73,7 @@ class Segment:
         self._release = weakref.finalize(self, _close, descriptor)
         self._release.atexit = False
         try:
-            self._pages: Any = _map(descriptor, nbytes) if nbytes else bytearray()
+            self._pages = _map(descriptor, nbytes) if nbytes else bytearray()
         except OSError as error:
             self._release()
             raise UnmappableError(

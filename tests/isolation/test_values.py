@@ -109,6 +109,22 @@ async def test_a_model_outlives_its_files_and_the_child(load, isolated_cpu, tmp_
     np.testing.assert_allclose((await model.run(ROWS))["y"], wanted, rtol=1e-4, atol=1e-5)
 
 
+async def test_a_model_with_more_files_than_fit_one_message_reaches_the_child(load, tmp_path):
+    count, size = 140, 2**18 + 1
+    sums = " ".join(f"v{n + 1} = Add(v{n}, w{n})" for n in range(count))
+    proto = models.parse(f"g (float[1] v0) => (float[{size}] v{count}) {{ {sums} }}")
+    for n in range(count):
+        weight = proto.graph.initializer.add(name=f"w{n}", data_type=onnx.TensorProto.FLOAT, dims=[size])
+        weight.data_location = onnx.TensorProto.EXTERNAL
+        weight.external_data.add(key="location", value=weight.name)
+        with (tmp_path / weight.name).open("wb") as file:
+            file.write(np.float32(n).tobytes())
+            file.truncate(4 * size)
+    (tmp_path / "model.onnx").write_bytes(proto.SerializeToString())
+    outputs = await (await load(tmp_path / "model.onnx"))(X[:1])
+    assert outputs[f"v{count}"][:2].tolist() == [1 + sum(range(count)), 1]
+
+
 async def test_a_model_that_was_overwritten_is_not_prepared_again(load, isolated_cpu, tmp_path):
     onnx.save(models.mlp(width=600), path := tmp_path / "model.onnx")
     model = await load(path)

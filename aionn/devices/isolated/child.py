@@ -198,7 +198,7 @@ class Child:
 
     def _send_notes(self) -> None:
         while self._unsent:
-            notes = []
+            notes: list[bytes] = []
             with contextlib.suppress(IndexError):
                 while len(notes) < _NOTES_AT_ONCE:
                     notes.append(self._unsent.popleft())

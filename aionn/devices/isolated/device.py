@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 # Their traits are known without a child, and their answers depend on no name and no weight.
 _HOSTS = {"cpu": CpuDevice, "reference": ReferenceDevice}
 # A round trip between the processes, and the copies through shared memory.
-_HANDOFF_SECONDS = 2e-4
+_HANDOFF_SECONDS = 3e-4
 _BYTES_PER_SECOND = 3e9
 _ANSWERS_KEPT = 4096
 # An op that killed the child when it was asked about is not asked about again within one load.

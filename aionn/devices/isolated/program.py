@@ -37,7 +37,7 @@ class IsolatedProgram(Program):
 
     def close(self) -> None:
         child, handle = self._latest
-        handle.when_done(lambda: handle.error or child.note(Note.FREE, handle.result()))
+        handle.when_done(lambda: None if handle.error else child.note(Note.FREE, handle.result()))
         del self._graph
 
     def _run(self, child: Child, inputs: Mapping[str, Any], context: RunContext) -> dict[str, Any]:
