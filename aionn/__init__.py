@@ -2,7 +2,7 @@
 
 from aionn.devices import Device
 from aionn.devices.registry import DeviceInfo
-from aionn.engine import Engine, allocate, download, list_devices, load, register_op
+from aionn.engine import Engine, allocate, download, list_devices, load, register_op, stats
 from aionn.errors import (
     AionnError,
     BadDataError,
@@ -19,6 +19,7 @@ from aionn.errors import (
     WorkCancelledError,
 )
 from aionn.events import Event
+from aionn.execution.batching.settings import Batching, BatchingStatus
 from aionn.execution.copying import copy
 from aionn.execution.reusable import Burst, Execution
 from aionn.memory.memory import Memory
@@ -27,6 +28,7 @@ from aionn.planning import Plan, Step
 from aionn.report import Attempt, Outputs, Report
 from aionn.scheduling.queue import Priority
 from aionn.tensors import TensorSpec
+from aionn.usage import Latency, Stats, Usage
 
 __version__ = "0.1.0"
 
@@ -35,6 +37,8 @@ __all__ = [
     "Attempt",
     "BadDataError",
     "BadStateError",
+    "Batching",
+    "BatchingStatus",
     "Burst",
     "CompiledModel",
     "DeadObjectError",
@@ -43,6 +47,7 @@ __all__ = [
     "Engine",
     "Event",
     "Execution",
+    "Latency",
     "Memory",
     "MissedDeadlineError",
     "OpFailedError",
@@ -54,10 +59,12 @@ __all__ = [
     "Report",
     "ResourceExhaustedError",
     "ResultCode",
+    "Stats",
     "Step",
     "TensorSpec",
     "UnavailableDeviceError",
     "UnmappableError",
+    "Usage",
     "WorkCancelledError",
     "allocate",
     "copy",
@@ -65,4 +72,5 @@ __all__ = [
     "list_devices",
     "load",
     "register_op",
+    "stats",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +13,7 @@ from aionn.devices.contract import Device
 from aionn.devices.registry import DeviceInfo, survey
 from aionn.errors import BadDataError, BadStateError
 from aionn.execution import allocation
+from aionn.execution.batching.settings import Batching, check_batching
 from aionn.execution.call import check_count, check_priority, check_seconds
 from aionn.execution.dispatch import Dispatcher
 from aionn.execution.loaded import models_of
@@ -23,6 +25,7 @@ from aionn.model import CompiledModel
 from aionn.scheduling.queue import Priority
 from aionn.signals import Signal
 from aionn.tensors import TensorSpec
+from aionn.usage import Stats, Usage
 
 
 class Engine:
@@ -66,6 +69,21 @@ class Engine:
         """How many executions have begun and not ended."""
         return sum(len(model.running) for model in models_of(self._runtime))
 
+    def stats(self) -> Stats:
+        """Queue depths, batch sizes, latencies, fallbacks and refusals, for each model and device."""
+        runtime = self._runtime
+        lanes = [device.lane for device in runtime.open_devices()]
+        return Stats(
+            models=_by_name((model.graph.name, model.usage()) for model in models_of(runtime)),
+            devices=_by_name(
+                (
+                    lane.name,
+                    lane.tally.usage(queued=lane.pending, running=len(lane.running), counts_calls=False),
+                )
+                for lane in lanes
+            ),
+        )
+
     def register_op(self, op_type: str, function: Callable[..., Any], *, domain: str = "") -> None:
         """Compute nodes of this type with `function(*inputs, **attributes)`, in models loaded from now on.
 
@@ -89,6 +107,7 @@ class Engine:
         *,
         devices: Iterable[str | Device] | None = None,
         fallback: bool | None = None,
+        batch: bool | Batching | None = None,
         priority: Priority = Priority.MEDIUM,
     ) -> CompiledModel:
         """Read a model and prepare it on this engine. See `aionn.load`."""
@@ -106,7 +125,11 @@ class Engine:
             raise BadDataError(f"fallback must be True, False or None, not {fallback!r}")
         explicit = listed is not None
         request = Request(
-            source, listed or self._candidates, explicit, not explicit if fallback is None else fallback
+            source,
+            listed or self._candidates,
+            explicit,
+            not explicit if fallback is None else fallback,
+            check_batching(batch),
         )
         loading = Loading(self._runtime, request)
         try:
@@ -149,6 +172,14 @@ class Engine:
         await self.aclose()
 
 
+def _by_name(usages: Iterable[tuple[str, Usage]]) -> dict[str, Usage]:
+    named: dict[str, Usage] = {}
+    for name, usage in usages:
+        keys = itertools.chain([name], (f"{name}#{number}" for number in itertools.count(2)))
+        named[next(key for key in keys if key not in named)] = usage
+    return named
+
+
 def _check_devices(devices: Any) -> list[str | Device]:
     if isinstance(devices, str | Device):
         devices = [devices]
@@ -183,20 +214,29 @@ async def load(
     *,
     devices: Iterable[str | Device] | None = None,
     fallback: bool | None = None,
+    batch: bool | Batching | None = None,
     priority: Priority = Priority.MEDIUM,
 ) -> CompiledModel:
     """Read a model and prepare it on the default engine.
 
     `source` is a path, bytes, an `onnx.ModelProto`, an `onnx_ir.Model` or "hf://owner/repo/path".
     With `devices` the model runs only there, unless `fallback` is true; without, it is placed
-    automatically and may fall back to the CPU. `priority` is the default for its calls.
+    automatically and may fall back to the CPU. With `batch`, calls that wait together share a run.
+    `priority` is the default for its calls.
     """
-    return await _default_engine().load(source, devices=devices, fallback=fallback, priority=priority)
+    return await _default_engine().load(
+        source, devices=devices, fallback=fallback, batch=batch, priority=priority
+    )
 
 
 async def allocate(roles: Iterable[TensorSpec], shape: Sequence[int | None] | None = None) -> Memory:
     """`Engine.allocate` on the default engine."""
     return await _default_engine().allocate(roles, shape)
+
+
+def stats() -> Stats:
+    """`Engine.stats` of the default engine."""
+    return _default_engine().stats()
 
 
 def register_op(op_type: str, function: Callable[..., Any], *, domain: str = "") -> None:

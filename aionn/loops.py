@@ -16,7 +16,7 @@ import anyio
 import anyio.lowlevel
 
 from aionn.errors import BadStateError
-from aionn.signals import Signal
+from aionn.signals import Signal, after_the_others
 
 T = TypeVar("T")
 
@@ -37,10 +37,14 @@ class _Mailbox:
         self._due.append(future)
         if not self._scheduled:
             self._scheduled = True
-            try:
-                self.loop.call_soon_threadsafe(self._drain)
-            except RuntimeError:  # The loop has closed, so nobody is left to wake.
-                self._due.clear()
+            # The system call hands the GIL to the loop, so first let the rest of a batch post too.
+            after_the_others(self._wake)
+
+    def _wake(self) -> None:
+        try:
+            self.loop.call_soon_threadsafe(self._drain)
+        except RuntimeError:  # The loop has closed, so nobody is left to wake.
+            self._due.clear()
 
     def _drain(self) -> None:
         # Cleared first: a future posted after the last pop must schedule another drain.
@@ -64,6 +68,12 @@ def _asyncio_loop() -> asyncio.AbstractEventLoop | None:
     loop = asyncio._get_running_loop()
     # Trio as a guest of asyncio has a running loop, but no asyncio task.
     return loop if loop is not None and asyncio.current_task(loop) is not None else None
+
+
+def task_id() -> int:
+    loop = asyncio._get_running_loop()
+    task = None if loop is None else asyncio.current_task(loop)
+    return anyio.get_current_task().id if task is None else id(task)
 
 
 def _trio_token() -> Any:

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
 from typing import Any, Self
 
 from aionn import loops
+from aionn.execution.batching.settings import BatchingStatus
+from aionn.execution.call import check_count
 from aionn.execution.dispatch import Dispatcher
 from aionn.execution.reusable import Burst, Execution
+from aionn.execution.streaming import stream
 from aionn.inputs import name_arguments
+from aionn.inputs.samples import make_up_inputs
 from aionn.planning import Plan
 from aionn.report import Outputs
 from aionn.scheduling.queue import Priority
 from aionn.tensors import TensorSpec
+from aionn.usage import Usage
+
+_WARM_UP_RUNS = 3
 
 
 class CompiledModel:
@@ -38,6 +45,11 @@ class CompiledModel:
     @property
     def plan(self) -> Plan:
         return self._loaded.plan
+
+    @property
+    def batching(self) -> BatchingStatus:
+        guard = self._loaded.guard
+        return BatchingStatus(enabled=False) if guard is None else guard.status
 
     def __repr__(self) -> str:
         return f"<CompiledModel {self.name}: {', '.join(self.inputs)} -> {', '.join(self.outputs)}>"
@@ -80,6 +92,51 @@ class CompiledModel:
         """Bind the arguments of `run` now, to compute later and as often as needed."""
         dispatcher = self._dispatcher
         return Execution(dispatcher, inputs, outputs, dispatcher.options(timeout, priority, loop_timeout))
+
+    def map(
+        self,
+        items: Iterable[Any] | AsyncIterable[Any],
+        *,
+        concurrency: int | None = None,
+        timeout: float | None = None,
+        priority: Priority | None = None,
+        loop_timeout: float | None = None,
+        return_errors: bool = False,
+    ) -> AsyncGenerator[Any, None]:
+        """`async for out in model.map(items)`: the outputs for each item, in order.
+
+        An item is a mapping of inputs, a tuple of them, or the one input. At most `concurrency` items
+        are taken and not yet yielded. A failure is raised in its item's place, or with `return_errors`
+        yielded there. The other arguments apply to each call.
+        """
+        if concurrency is None:
+            guard, workers = self._loaded.guard, max(d.lane.workers for d in self._loaded.devices.values())
+            concurrency = 2 * workers * (guard.settings.max_size if guard and guard.status.enabled else 2)
+        options = self._dispatcher.options(timeout, priority, loop_timeout)
+        return stream(
+            self._dispatcher, items, options, check_count("concurrency", concurrency, least=1), return_errors
+        )
+
+    async def warm_up(self, inputs: Mapping[str, Any] | None = None) -> None:
+        """Run the model a few times, so that its first callers do not pay for cold caches and estimates.
+
+        Without `inputs`, valid-looking ones are made up, which a model may refuse with `BAD_DATA`.
+        """
+        self._loaded.check_usable()
+        if not self._loaded.takes_own_runs:
+            return
+        if inputs is None:
+            made_up = self._loaded.runtime.background.call(
+                lambda: make_up_inputs(self.inputs, {}, {}, seed=0)
+            )
+            await loops.wait(made_up)
+            inputs = made_up.result()
+        for _ in range(_WARM_UP_RUNS):
+            await self.run(inputs)
+
+    def stats(self) -> Usage:
+        """This model's part of `Engine.stats`."""
+        return self._loaded.usage()
 
     def burst(self) -> Burst:
         """For many runs in a row: `async with model.burst() as burst: await burst.run(...)`."""

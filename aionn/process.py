@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import contextvars
 import ctypes
 import functools
 import math
 import os
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -28,6 +30,18 @@ class ThreadOwner(Protocol):
 
 
 _owners: weakref.WeakValueDictionary[int, ThreadOwner] = weakref.WeakValueDictionary()
+
+
+def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
+    # An empty context: the thread outlives the call that happened to start it.
+    thread = threading.Thread(target=contextvars.Context().run, args=(target,), name=name, daemon=True)
+    thread.start()
+    return thread
+
+
+def scratch_prefix(pid: int) -> str:
+    """Temporary folders carry their process's id, so that its parent can clean up after a crash."""
+    return f"aionn-{pid}-"
 
 
 def watch(owner: ThreadOwner) -> None:

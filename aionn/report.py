@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from aionn.errors import ResultCode
@@ -38,13 +39,17 @@ class Outputs(Mapping[str, Any]):
 
     __slots__ = ("_report", "_values")
 
-    def __init__(self, values: dict[str, Any], report: Report) -> None:
+    def __init__(self, values: dict[str, Any], report: Callable[[], Report]) -> None:
+        # Made when it is asked for, since it costs as much as a tenth of a tiny run.
         self._values = values
         self._report = report
 
     @property
     def report(self) -> Report:
-        return self._report
+        return self._report()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Outputs, (self._values, partial(replace, self.report))
 
     def __getitem__(self, name: str) -> Any:
         try:

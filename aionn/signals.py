@@ -77,6 +77,9 @@ class Signal(Generic[T]):
     def unsubscribe(self, callback: Callback) -> None:
         self._callbacks.pop(callback, None)
 
+    def forget_subscribers(self) -> None:
+        self._callbacks.clear()
+
     def __await__(self) -> Generator[Signal[Any], None, T]:
         """For a `Fiber` only. Tasks of an event loop wait through `aionn.loops`."""
         if not self._outcomes:
@@ -99,6 +102,25 @@ def _run_flat(callbacks: list[Callback]) -> None:
         dispatch.draining = False
 
 
+def after_the_others(callback: Callback) -> None:
+    """Run `callback` once the callbacks that are already due on this thread have run."""
+    _run_flat([callback])
+
+
+def first_of(*signals: Signal[Any]) -> Signal[None]:
+    """Settles when one of `signals` is done, and then lets go of them all."""
+    gate: Signal[None] = Signal()
+    for signal in signals:
+        signal.when_done(gate.settle)
+
+    def let_go() -> None:
+        for signal in signals:
+            signal.unsubscribe(gate.settle)
+
+    gate.when_done(let_go)
+    return gate
+
+
 class Fiber(Signal[T]):
     """Runs a coroutine that awaits only signals: at once, then on whichever thread settles each one.
 
@@ -108,7 +130,8 @@ class Fiber(Signal[T]):
     __slots__ = ("_coroutine",)
 
     def __init__(self, coroutine: Coroutine[Any, Any, T]) -> None:
-        super().__init__()
+        self._outcomes = []
+        self._callbacks = {}
         self._coroutine = coroutine
         self._resume()
 
@@ -128,19 +151,12 @@ class Fiber(Signal[T]):
 async def ended(signal: Signal[Any]) -> None:
     """Wait in a fiber until `signal` is done, whatever its outcome."""
     if not signal.done:
-        gate: Signal[None] = Signal()
-        signal.when_done(gate.settle)
-        await gate
+        await first_of(signal)
 
 
 async def unless_stopped(signal: Signal[Any], stopped: Signal[None]) -> None:
     """Like `ended`, but raise the error of `stopped` if that comes first."""
     if not signal.done:
-        gate: Signal[None] = Signal()
-        signal.when_done(gate.settle)
-        stopped.when_done(gate.settle)
-        await gate
-        signal.unsubscribe(gate.settle)
-        stopped.unsubscribe(gate.settle)
+        await first_of(signal, stopped)
         if not signal.done:
             stopped.result()

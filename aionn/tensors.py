@@ -71,3 +71,8 @@ def shape_fits(shape: Shape, declared: tuple[Dimension, ...] | None) -> bool:
 def start_of(buffer: Array, shape: Shape) -> Array:
     """A view of the first elements of a contiguous buffer, in `shape`."""
     return buffer.reshape(-1)[: math.prod(shape)].reshape(shape)
+
+
+def is_integer(dtype: np.dtype[Any]) -> bool:
+    # By name, since NumPy has no kind for the 4-bit types of ml_dtypes.
+    return dtype.name.startswith(("int", "uint"))

@@ -269,7 +269,7 @@ def test_progress_is_drawn_on_a_terminal_and_stays_off_stdout(cli, monkeypatch):
         ("bench m.onnx x=flat.npy", "batch axis"),
         ("run m.onnx --dim n=-1", "NAME=N"),
         ("run m.onnx --dim rows=1", "['n']"),
-        ("run m.onnx --dim n=900000000000000000", "smaller --dim"),
+        ("run m.onnx --dim n=900000000000000000", "smaller dimensions"),
         ("run m.onnx x=x.npy --dim n=9", "where n is 3"),
         ("run m.onnx --save w=w.npy", "outputs are ['z']"),
         ("run m.onnx --save z=z.txt", ".npy or .json"),

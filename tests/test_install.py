@@ -41,7 +41,7 @@ def git_url(folder):
     if not shutil.which("git"):
         pytest.skip("needs the git program")
     shutil.copytree(ROOT / "aionn", folder / "aionn")
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore", "pytest_aionn.py"):
         shutil.copy(ROOT / name, folder)
     settings = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
     for command in (["init"], ["add", "."], ["commit", "--message", "Snapshot"]):
@@ -54,7 +54,11 @@ def test_the_installed_command_runs_a_model(source, tmp_path):
     site = tmp_path / "site"
     pip("install", "--target", site, source(tmp_path / "source"))
     assert (site / "aionn" / "py.typed").exists()
-    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"aionn", "bin"}
+    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} - {"__pycache__"} == {
+        "aionn",
+        "bin",
+        "pytest_aionn.py",
+    }
 
     graph = '<ir_version: 10, opset_import: ["": 21]> g (float[2] x) => (float[2] y) { y = Neg(x) }'
     onnx.save(onnx.parser.parse_model(graph), tmp_path / "m.onnx")

@@ -14,8 +14,8 @@ from rich.progress import DownloadColumn, TimeElapsedColumn, TransferSpeedColumn
 
 import aionn
 from aionn.cli.files import named_paths, read_input, with_declared_keys
-from aionn.cli.samples import make_up_inputs, open_dimensions, parse_dimensions
 from aionn.cli.terminal import progress_bar
+from aionn.inputs.samples import make_up_inputs, open_dimensions
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,18 @@ class Inputs:
             raise
 
 
+def parse_dimensions(arguments: Sequence[str]) -> dict[str, int]:
+    """Parse `--dim NAME=N` options."""
+    sizes: dict[str, int] = {}
+    for argument in arguments:
+        name, _, size = argument.rpartition("=")
+        if not name or not size.isdecimal() or len(size) > 18:
+            raise aionn.BadDataError(f"--dim wants NAME=N with a size of 0 or more, got {argument!r}")
+        if sizes.setdefault(name, int(size)) != int(size):
+            raise aionn.BadDataError(f"--dim {name} is given twice")
+    return sizes
+
+
 class InputOptions:
     """What the user said about inputs. Files are read at once, so a typo fails before any download."""
 
@@ -99,6 +111,10 @@ class InputOptions:
                 raise aionn.BadDataError(
                     f"the model has no input {name!r}{hint}; its inputs are {list(specs)}"
                 )
+        known = open_dimensions(specs)
+        if unknown := [name for name in self._dimensions if name not in known]:
+            choice = f"its open dimensions are {known}" if known else "the shapes of its inputs are fixed"
+            raise aionn.BadDataError(f"--dim {unknown[0]}: the model has no such dimension; {choice}")
         given = {name: with_declared_keys(value, specs[name]) for name, value in self._given.items()}
         made_up = make_up_inputs(specs, given, self._dimensions, self._seed)
         values = given | made_up

@@ -9,13 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from aionn.tensors import is_integer
+
 _PREVIEW_ITEMS = 4
 _PREVIEW_CHARACTERS = 40
-
-
-def is_integer(dtype: np.dtype[Any]) -> bool:
-    # By name, since NumPy has no kind for the 4-bit types of ml_dtypes.
-    return dtype.name.startswith(("int", "uint"))
 
 
 def standard_array(array: NDArray[Any]) -> NDArray[Any]:

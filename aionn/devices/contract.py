@@ -34,13 +34,14 @@ class RunContext:
     numeric tensor, to fill from its start. Any device may find a `DeviceTensor` of its own.
     """
 
-    __slots__ = ("_hooks", "_stopped", "buffers", "device_time", "threads")
+    __slots__ = ("_hooks", "_preempted", "_stopped", "buffers", "device_time", "threads")
 
     def __init__(
         self, stopped: Signal[None], threads: int = 1, buffers: Mapping[str, Any] = _NO_BUFFERS
     ) -> None:
         self.buffers: Mapping[str, Array | DeviceTensor] = buffers
         self._stopped = stopped
+        self._preempted = False
         self._hooks: tuple[Callable[[], object], ...] = ()
         self.threads = threads
         self.device_time: float | None = None
@@ -48,7 +49,7 @@ class RunContext:
     @property
     def cancelled(self) -> bool:
         """Whether the run should stop: it was cancelled, or its deadline has passed."""
-        return self._stopped.done
+        return self._preempted or self._stopped.done
 
     def on_cancel(self, callback: Callable[[], object]) -> None:
         """Have `callback` called, on any thread, if the run is or gets cancelled. It must not block."""
@@ -61,6 +62,8 @@ class RunContext:
 
         self._hooks += (hook,)
         self._stopped.when_done(hook)
+        if self._preempted:
+            hook()
 
     def write(self, results: Mapping[str, Any]) -> dict[str, Any]:
         """Copy host results into `buffers`, and give what `Program.run` should return.
@@ -80,6 +83,12 @@ class RunContext:
                 written[name] = start_of(buffer, results[name].shape)
                 np.copyto(written[name], results[name], casting="no")
         return written
+
+    def _preempt(self) -> None:
+        """Cancel this run, but not its call."""
+        self._preempted = True
+        for hook in self._hooks:
+            hook()
 
     def _finish(self) -> None:
         for hook in self._hooks:
@@ -129,6 +138,9 @@ class Device(abc.ABC):
 
     _trusted = False
     """One of our host drivers: its results need no checks, and it takes any valid graph as it is."""
+
+    _runs_only_for_callers = False
+    """The engine starts no run of its own on it: no check, no warm-up and no measurement."""
 
     def open(self) -> None:  # noqa: B027 (optional)
         """Start the device, or raise to say why it cannot start."""

@@ -5,16 +5,18 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import onnx_ir as ir
-from onnx import AttributeProto, GraphProto, NodeProto, TypeProto, ValueInfoProto, helper
+from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
 
 from aionn.devices.ort_faults import FAULTS, Operand, Suspect, is_faulty
 from aionn.devices.ort_runtime import QUIET, ort
 from aionn.devices.signature import Signature, newest_opsets, schema_of, signature_of, sizes_of
 from aionn.graph import Graph
 from aionn.graph.nesting import GRAPH_ATTRIBUTES, graphs_in
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 _VERSIONED_DOMAINS = ("", "ai.onnx.ml")
 # The runtime takes newer element types under this version too.
@@ -46,7 +48,7 @@ def doubts(graph: Graph) -> bool:
 
 
 def _max_opset(domain: str) -> int:
-    value = helper.make_tensor_value_info("value", ir.DataType.FLOAT, None)
+    value = helper.make_tensor_value_info("value", TensorProto.FLOAT, None)
     graph = helper.make_graph([], "probe", [value], [value])
     version = newest_opsets()[domain]
     while version > 1 and not _loads(graph, {"": 21, domain: version}):

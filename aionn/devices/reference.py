@@ -6,10 +6,9 @@ import contextlib
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx_ir as ir
 
 from aionn.devices.contract import Device, Program, RunContext
 from aionn.devices.reference_graph import Interpreter
@@ -18,6 +17,9 @@ from aionn.errors import AionnError, BadDataError, as_aionn_error
 from aionn.graph import Graph
 from aionn.graph.flatten import flatten
 from aionn.tensors import TensorSpec
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 class ReferenceDevice(Device):

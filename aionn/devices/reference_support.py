@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
-import onnx_ir as ir
 from onnx import checker, shape_inference
 
 from aionn.devices.reference_graph import CONSTRUCTS
 from aionn.devices.reference_kernels import Kernel, infer_types
 from aionn.devices.signature import Signature, newest_opsets, schema_of, signature_of
 from aionn.errors import OpFailedError
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 def refusal(node: ir.Node) -> str | None:

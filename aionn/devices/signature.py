@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import onnx
-import onnx_ir as ir
 from onnx import AttributeProto, NodeProto, TypeProto, helper
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 # Longer attributes are weights (a forest, a vocabulary), which a signature must not copy.
 _LONGEST_ATTRIBUTE = 256
@@ -44,6 +46,8 @@ class Signature(NamedTuple):
 
 
 def signature_of(node: ir.Node, *, with_shapes: bool = False) -> Signature:
+    import onnx_ir as ir  # Late, here and below: it is slow, and a model that runs whole never needs it.
+
     attributes = list(node.attributes.values())
     light = all(map(_is_light, attributes))
     return Signature(
@@ -78,6 +82,8 @@ def schema_of(domain: str, op_type: str, opset: int) -> onnx.defs.OpSchema | Non
 
 
 def _is_light(attribute: ir.Attr) -> bool:
+    import onnx_ir as ir
+
     if attribute.is_ref():
         return False
     value = attribute.value
@@ -93,6 +99,8 @@ def sizes_of(value: ir.Value) -> tuple[int | None, ...] | None:
 
 
 def _type_of(value: ir.Value, with_shape: bool) -> bytes:
+    import onnx_ir as ir
+
     kind = value.type
     if isinstance(kind, ir.TensorType):
         return _tensor_type(int(kind.dtype), sizes_of(value) if with_shape else None)

@@ -59,6 +59,7 @@ def check_order(runtime: Runtime, roles: Any, shape: Any) -> Order:
 
 def allocate(runtime: Runtime, order: Order) -> Memory:
     """Blocks."""
+    runtime.check_usable()  # Its devices may have closed since the order was checked.
     if order.devices - {runtime.cpu}:
         try:
             return Memory(Allocation(_on_device(order), order.roles))

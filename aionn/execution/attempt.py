@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from aionn.devices.contract import Program, RunContext
-from aionn.errors import AionnError, OutputInsufficientSizeError, ResultCode, as_aionn_error
+from aionn.errors import AionnError, OpFailedError, OutputInsufficientSizeError, ResultCode, as_aionn_error
 from aionn.execution.call import Call, Scratch
-from aionn.execution.promises import check_shape, checked_results
+from aionn.execution.promises import check_shape, checked_results, read_only
 from aionn.execution.runtime import OpenDevice, Runtime
 from aionn.execution.sizing import Sizer, trimmed
+from aionn.graph import Graph
 from aionn.memory.tensor import Resident, on_host
-from aionn.scheduling.queue import Job
+from aionn.scheduling.costs import Costs
+from aionn.scheduling.queue import Job, Share
 from aionn.tensors import Shape, shape_fits
 
 Values = dict[str, Any]
+
+# So that low priority is not starved.
+_MOST_PREEMPTIONS = 2
+# The part of its estimate that a run is sure to take.
+_SURE_SHARE = 0.8
 
 
 class Task:
@@ -49,32 +57,74 @@ def _sure_to_fit(expected: Shape | None, target: Resident) -> bool:
     return target.free_form if expected is None else shape_fits(expected, target.declared)
 
 
-@dataclass(frozen=True, eq=False)
+class _Preempted(OpFailedError):
+    """The run was stopped for a more urgent call, and will be begun again."""
+
+
 class OnDevice:
     """A program with its device. `sizer` is None for a driver of our own that allocates its outputs."""
 
-    runtime: Runtime
-    device: OpenDevice
-    program: Program
-    index: int
-    has_loop: bool = False
-    sizer: Sizer | None = None
+    def __init__(
+        self,
+        runtime: Runtime,
+        device: OpenDevice,
+        program: Program,
+        index: int,
+        share: Share,
+        graph: Graph | None = None,
+        sizer: Sizer | None = None,
+    ) -> None:
+        self.runtime = runtime
+        self.device = device
+        self.program = program
+        self.index = index
+        self.sizer = sizer
+        self._share = share
+        self._has_loop = graph is not None and graph.has_loop
+        self._fixed_cost = graph is not None and graph.fixed_cost
+        self._costs = Costs()
 
     async def attempt(self, call: Call, task: Task) -> Values:
-        def work(threads: int) -> Values:
-            call.raise_if_stopped()
-            return self._run(call, task, threads)
+        lane = self.device.lane
+        elements = 0
+        for value in task.inputs.values():
+            elements += getattr(value, "size", 1)
+        # Only the CPU is known to stop soon, and to come to no harm by it.
+        preemptions_left = _MOST_PREEMPTIONS if self.device is self.runtime.cpu else 0
+        while True:
+            context = RunContext(call.stopped)
+            job = Job(partial(self._work, call, task, context, elements), call.options.priority, self._share)
+            job.least, job.usual = self._estimate(elements)
+            if preemptions_left:
+                job.preempt = context._preempt
+            try:
+                return await call.on_worker(lane, job)
+            except _Preempted:
+                preemptions_left -= 1
+                lane.tally.preemptions += 1
+                self._share.preemptions += 1
 
-        return await call.on_worker(self.device.lane, Job(work, call.options.priority))
+    def _estimate(self, elements: int) -> tuple[float, float]:
+        """The seconds that a run can be counted on to take, and those that it may well take."""
+        least, usual = self._costs.measured(elements) or (0.0, math.inf)
+        return usual if self._fixed_cost else least, math.inf if self._has_loop else usual
 
-    def _run(self, call: Call, task: Task, threads: int) -> Values:
-        account, clock = call.account, self.runtime.clock
-        context = RunContext(call.stopped, threads)
+    def _work(self, call: Call, task: Task, context: RunContext, elements: int, threads: int) -> Values:
+        call.raise_if_stopped()
+        lane = self.device.lane
+        if call.deadline < math.inf and lane.queue.size:
+            # Others wait, and can use the time that this call would spend in vain.
+            call.refuse_if_late(lane, self._estimate(elements)[0] * _SURE_SHARE, 0.0)
+        context.threads = call.account.threads = threads
+        return self._run(call, task, context, elements)
+
+    def _run(self, call: Call, task: Task, context: RunContext, elements: int) -> Values:
+        account, clock, tally = call.account, self.runtime.clock, self.device.lane.tally
         began = perf_counter()
         timer = None
-        if self.has_loop and (seconds := call.options.loop_timeout) is not None:
-            timer = clock.call_at(began + seconds, lambda: call.end_loop(seconds))
-        code = ResultCode.NO_ERROR
+        if self._has_loop and (limit := call.options.loop_timeout) is not None:
+            timer = clock.call_at(began + limit, lambda: call.end_loop(limit))
+        code: ResultCode | None = ResultCode.NO_ERROR
         try:
             inputs = self._within_reach(task.inputs) if call.has_residents else task.inputs
             if self.sizer is None:
@@ -85,12 +135,24 @@ class OnDevice:
                 _check_room(results, task.targets)
             return results
         except BaseException as failure:
+            if context._preempted and not call.stopped.done:
+                code = None
+                raise _Preempted from None
             error = self._as_error(call.stopped.error or failure)
             code = error.code
             raise error from error.__cause__
         finally:
-            account.driver_time += perf_counter() - began
-            call.record(self.index, self.device.name, code)
+            seconds = perf_counter() - began
+            if code is not None:
+                account.driver_time += seconds
+                call.record(self.index, self.device.name, code)
+                if code is not ResultCode.NO_ERROR:
+                    tally.errors[code] += 1
+                else:
+                    tally.succeeded(seconds)
+                    self._costs.observe(elements, seconds)
+                    if account.batch_size > 1:
+                        tally.batches[account.batch_size] += 1
             if context.device_time is not None:
                 account.device_time = (account.device_time or 0.0) + context.device_time
             context._finish()
@@ -113,7 +175,7 @@ class OnDevice:
         given = task.given_to(self.device)
         context.buffers = own | given
         try:
-            returned = self.program.run(inputs, context)
+            returned = self.program.run({name: read_only(value) for name, value in inputs.items()}, context)
         except OutputInsufficientSizeError as report:
             report.shapes = {
                 output: shape for output, shape in report.shapes.items() if output in sizer.specs

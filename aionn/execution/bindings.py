@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from aionn.errors import BadDataError, OpFailedError, OutputInsufficientSizeError
+from aionn.execution.profiles import Profile
 from aionn.graph import Graph
 from aionn.inputs import check_names, check_value, read_value
 from aionn.memory.memory import Allocation, Memory
@@ -29,14 +30,16 @@ class Bindings:
         "costly",
         "has_memory",
         "inputs",
+        "profile",
         "ready",
         "specs",
     )
 
-    def __init__(self, graph: Graph, inputs: Any, outputs: Any, *, ready: bool = False) -> None:
-        """`ready` says that the inputs are known to be right and to need no conversion."""
+    def __init__(self, graph: Graph, inputs: Any, outputs: Any, profile: Profile | None = None) -> None:
+        """Inputs that have a `profile` are known to be right and to need no conversion."""
+        self.profile = profile
         self.specs = graph.inputs
-        self.ready = ready
+        self.ready = ready = profile is not None
         self.costly = False
         self.buffers: dict[str, Any] = {}
         self._read_memory: dict[str, Allocation] = {}

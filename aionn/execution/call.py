@@ -59,40 +59,44 @@ class Options:
 
 
 class Account:
-    """What will become the report."""
+    """What will become the report. Its defaults are on the class, so that making one costs little.
 
-    __slots__ = (
-        "admitted",
-        "attempts",
-        "began",
-        "device_time",
-        "driver_time",
-        "fell_back",
-        "fenced",
-        "queued_time",
-        "under_way",
-    )
+    Attributes:
+        ready: When its dependencies had signalled.
+        admitted: A full queue no longer turns it away.
+        arrival: Its place in the line, once it has one.
+        threads: How many its last run could use.
+    """
+
+    admitted = fenced = fell_back = False
+    arrival: float | None = None
+    ended: float | None = None
+    queued_time = driver_time = 0.0
+    device_time: float | None = None
+    batch_size = threads = 1
 
     def __init__(self) -> None:
-        self.began = perf_counter()
-        self.admitted = False
-        self.under_way = False
-        self.fenced = False
-        self.attempts: list[Attempt] = []
-        self.fell_back = False
-        self.queued_time = 0.0
-        self.driver_time = 0.0
-        self.device_time: float | None = None
+        self.began = self.ready = perf_counter()
+        self.attempts: list[tuple[int | None, str, ResultCode]] = []
+
+    def share(self, batch: Account) -> None:
+        self.attempts = batch.attempts
+        self.batch_size = batch.batch_size
+        self.fell_back = batch.fell_back
+        self.queued_time += batch.queued_time
+        self.driver_time = batch.driver_time
+        self.device_time = batch.device_time
 
     def report(self) -> Report:
         return Report(
-            attempts=tuple(self.attempts),
+            attempts=tuple(Attempt(*attempt) for attempt in self.attempts),
             fell_back=self.fell_back,
             fenced=self.fenced,
+            batch_size=self.batch_size,
             queued_time=self.queued_time,
             driver_time=self.driver_time,
             device_time=self.device_time,
-            total_time=perf_counter() - self.began,
+            total_time=(self.ended or perf_counter()) - self.began,
         )
 
 
@@ -100,41 +104,45 @@ class Expired(MissedDeadlineError):
     """The call's own deadline passed. The caller gets a graded error in its place."""
 
 
+class TooLate(Expired):
+    """The engine refused the call, because its deadline would pass before its work is done."""
+
+
 _OWN_INDEX = -1
+# On an estimate: work that is done a little too late is all lost.
+_MARGIN = 1.15
 
 
 class Call:
     """One execution, or a part of one. `stopped` fails, with the reason, when its work should end."""
 
-    __slots__ = (
-        "_repeating",
-        "_step",
-        "account",
-        "allowed",
-        "context",
-        "deadline",
-        "has_residents",
-        "may_fall_back",
-        "options",
-        "stopped",
-    )
+    allowed = deadline = math.inf
+    may_fall_back = has_residents = _repeating = False
+    _step: int | None = _OWN_INDEX
 
     def __init__(self, options: Options) -> None:
         self.options = options
         self.account = Account()
         self.stopped: Signal[None] = Signal()
         self.context = contextvars.copy_context()
-        self.allowed = math.inf if options.timeout is None else options.timeout
-        self.deadline = self.account.began + self.allowed
-        self.may_fall_back = False
-        self.has_residents = False
-        self._step: int | None = _OWN_INDEX
-        self._repeating = False
+        if options.timeout is not None:
+            self.allowed = options.timeout
+            self.deadline = self.account.began + options.timeout
 
-    def allow(self, seconds: float) -> None:
-        """Bring the deadline forward to `seconds` from now, unless it is earlier already."""
-        if (deadline := perf_counter() + seconds) < self.deadline:
-            self.deadline, self.allowed = deadline, seconds
+    def allow(self, seconds: float) -> bool:
+        """Bring the deadline forward to `seconds` from now. False if it is earlier already."""
+        if (deadline := perf_counter() + seconds) >= self.deadline:
+            return False
+        self.deadline, self.allowed = deadline, seconds
+        return True
+
+    def off_the_record(self) -> Call:
+        """This call, for work of the engine's own that no report should show."""
+        aside = self._clone()
+        aside.account = Account()
+        aside.account.admitted = True
+        aside.account.arrival = self.account.arrival
+        return aside
 
     def within(self, step: int | None, *, repeating: bool = False) -> Call:
         """This call inside an inner plan, whose attempts all count for `step`.
@@ -177,7 +185,7 @@ class Call:
         return index if self._step == _OWN_INDEX else self._step
 
     def record(self, index: int, device: str, code: ResultCode) -> None:
-        attempt = Attempt(self.label(index), device, code)
+        attempt = self.label(index), device, code
         # A loop's million iterations must not make a report of a million lines.
         if not (self._repeating and attempt in self.account.attempts):
             self.account.attempts.append(attempt)
@@ -212,10 +220,14 @@ class Call:
 
         self.raise_if_stopped()
         account = self.account
-        # Only a call's first job can be refused. Its later ones keep its place in the line, except
-        # those of a loop, which would then never let anyone else in.
-        lane.submit(job, bounded=not account.admitted, ahead=account.under_way and not self._repeating)
-        account.admitted = account.under_way = True
+        if account.arrival is None:
+            account.arrival = job.arrival
+            if job.least and self.deadline < math.inf:
+                self.refuse_if_late(lane, lane.wait_for(job.priority, job.share, job.least), job.least)
+        elif not self._repeating:  # A loop that kept its place would never let anyone else in.
+            job.arrival = account.arrival
+        lane.submit(job, bounded=not account.admitted)
+        account.admitted = True
         self.stopped.when_done(drop)
         try:
             return await job
@@ -223,8 +235,13 @@ class Call:
             account.queued_time += job.left_queue_at - job.queued_at
             self.stopped.unsubscribe(drop)
 
+    def refuse_if_late(self, lane: Lane, wait: float, run: float) -> None:
+        """A call that need not wait is always tried, so that a stale estimate cannot refuse for good."""
+        if wait and perf_counter() + _MARGIN * (wait + run) > self.deadline:
+            lane.tally.refusals += 1
+            raise TooLate(f"{lane.name!r} is overloaded, and the call would take about {wait + run:.3g} s")
+
     def _clone(self) -> Call:
         clone = Call.__new__(Call)
-        for slot in Call.__slots__:
-            setattr(clone, slot, getattr(self, slot))
+        vars(clone).update(vars(self))
         return clone

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +31,15 @@ class Body:
 
     graph: Graph
     plan: Runnable
+    declared_outputs: Sequence[TensorSpec]
+
+    def output_specs(self) -> list[TensorSpec]:
+        """For a loop that never ran, these are all that tells the shapes of its scan outputs."""
+        pairs = zip(self.graph.outputs.values(), self.declared_outputs, strict=True)
+        return [
+            known if declared.shape is None else replace(known, shape=declared.shape)
+            for known, declared in pairs
+        ]
 
     async def run(self, call: Call, formal: Sequence[Any], outer: Values) -> list[Any]:
         names = list(self.graph.inputs)
@@ -96,7 +105,7 @@ class ControlStep:
                     trip += 1
             finally:
                 self._runtime.clock.cancel(timer)
-        specs = list(body.graph.outputs.values())[1 + len(carried) :]
+        specs = body.output_specs()[1 + len(carried) :]
         if trip and not specs:
             return carried
         return await call.offload(
@@ -129,7 +138,7 @@ class ControlStep:
             results = await body.run(call, [*state, *slices], outer)
             rows.append(results[len(state) :])
             state = results[: len(state)]
-        specs = list(body.graph.outputs.values())[len(state) :]
+        specs = body.output_specs()[len(state) :]
         axes = settings.get("scan_output_axes") or [0] * len(specs)
         backwards = settings.get("scan_output_directions") or [0] * len(specs)
 
@@ -160,7 +169,7 @@ class ControlStep:
             for at in range(states, len(results)):
                 results[at] = np.pad(results[at], [(0, longest - length)] + [(0, 0)] * (results[at].ndim - 1))
             rows.append(results)
-        specs = self._bodies["body"].graph.outputs.values()
+        specs = self._bodies["body"].output_specs()
         return await call.offload(
             self._runtime.cpu.lane,
             lambda: [self._stack([row[at] for row in rows], spec, 0) for at, spec in enumerate(specs)],

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ import numpy as np
 from aionn import loops
 from aionn.errors import BadDataError, WorkCancelledError, as_aionn_error
 from aionn.memory.memory import Allocation, Memory
-from aionn.memory.tensor import Resident, on_host
+from aionn.memory.tensor import Heap, Resident, on_host
 from aionn.scheduling.lane import Lane
 from aionn.signals import Signal
 from aionn.tensors import Array, Shape, dtype_name, shape_fits, shape_text
@@ -58,11 +60,32 @@ async def copy(src: Memory | Array, dst: Memory | Array) -> None:
     if not heaps and source.nbytes <= _SMALL_BYTES:
         transfer()
     else:
-        done = (heaps[0].offload if heaps else _host_lane(os.getpid()).call)(transfer)
-        await loops.wait_to_the_end(done, stopped.settle)
-        done.result()
+        await _off_the_loop(transfer, heaps, stopped)
     if target.allocation is not None:
         target.allocation.initialized = True
+
+
+async def _off_the_loop(transfer: Callable[[], None], heaps: list[Heap], stopped: Signal[None]) -> None:
+    # Whoever settles this first decides: the worker, and the copy runs, or a cancellation, and it never does.
+    claimed: Signal[None] = Signal()
+    done: Signal[None] = Signal()
+
+    def work() -> None:
+        if claimed.settle():
+            with contextlib.ExitStack() as uses:
+                for heap in heaps:
+                    uses.enter_context(heap.in_use())
+                transfer()
+
+    def stop() -> None:
+        stopped.settle()
+        if claimed.settle():
+            done.settle()
+
+    job = (heaps[0].offload if heaps else _host_lane(os.getpid()).call)(work)
+    job.when_done(lambda: done.follow(job))
+    await loops.wait_to_the_end(done, stop)
+    done.result()
 
 
 @functools.cache
@@ -112,19 +135,22 @@ def _transfer(
             array = np.ascontiguousarray(array).reshape(-1).view(np.uint8).view(target.dtype).reshape(shape)
         if isinstance(target, Resident):
             target.tensor.write(np.require(array, requirements=["C", "A"]))
-        elif (
-            array.flags.c_contiguous and target.flags.c_contiguous and not np.may_share_memory(array, target)
-        ):
-            _copy_in_chunks(array.reshape(-1).view(np.uint8), target.reshape(-1).view(np.uint8), stopped)
-        else:
+        elif np.may_share_memory(array, target):
             np.copyto(target, array)
+        else:
+            _copy_in_chunks(array, target, stopped)
     except Exception as failure:
         error = as_aionn_error(failure, "the copy")
         raise error from error.__cause__
 
 
 def _copy_in_chunks(source: Array, target: Array, stopped: Signal[None]) -> None:
-    for start in range(0, source.size, _CHUNK_BYTES):
-        if stopped.done:
-            raise WorkCancelledError("the copy was cancelled")
-        np.copyto(target[start : start + _CHUNK_BYTES], source[start : start + _CHUNK_BYTES])
+    if stopped.done:
+        raise WorkCancelledError("the copy was cancelled")
+    if target.nbytes <= _CHUNK_BYTES or target.size == 1:
+        np.copyto(target, source)
+        return
+    # Along the axis with the longest steps, so that each half of a contiguous array is contiguous.
+    axis = max(range(target.ndim), key=lambda at: (target.shape[at] > 1, abs(target.strides[at])))
+    for halves in zip(np.array_split(source, 2, axis), np.array_split(target, 2, axis), strict=True):
+        _copy_in_chunks(*halves, stopped)

@@ -14,6 +14,7 @@ from aionn.devices.contract import Program, RunContext
 from aionn.errors import AionnError, BadDataError, OpFailedError, ResultCode, as_aionn_error
 from aionn.execution.attempt import Task, Values
 from aionn.execution.call import Call
+from aionn.execution.promises import read_only
 from aionn.execution.runtime import OpenDevice
 from aionn.inputs import read_value
 from aionn.loops import TaskStarter
@@ -44,7 +45,7 @@ class CustomNode(Program):
         return self.results(returned)
 
     def invoke(self, inputs: Mapping[str, Any]) -> Any:
-        arguments = [_read_only(inputs[name]) if name else None for name in self._inputs]
+        arguments = [read_only(inputs[name]) if name else None for name in self._inputs]
         return self._function(*arguments, **self._attributes)
 
     def results(self, returned: Any) -> Values:
@@ -100,14 +101,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     return value.numpy() if hasattr(value, "numpy") else value
-
-
-def _read_only(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        value = value.view()
-        value.flags.writeable = False
-        return value
-    return [_read_only(item) for item in value] if isinstance(value, list) else copy.copy(value)
 
 
 def _untyped(value: Any) -> Any:

@@ -5,14 +5,17 @@ from __future__ import annotations
 import _thread
 import logging
 import weakref
+from functools import partial
 from time import perf_counter
 from typing import Any
 
 from aionn import log, loops
+from aionn.execution import executor
+from aionn.execution.batching.batcher import Batcher
 from aionn.execution.bindings import Bindings
 from aionn.execution.call import Call, Options
 from aionn.execution.loaded import LoadedModel
-from aionn.execution.profiles import InlineOutputs, Profile, signature
+from aionn.execution.profiles import Profile, inline_report, signature
 from aionn.loops import TURN_BUDGET, this_thread
 from aionn.report import Outputs
 from aionn.scheduling.queue import Priority
@@ -20,6 +23,8 @@ from aionn.signals import Signal
 
 # What a call costs the loop beside the model's own time.
 _INLINE_OVERHEAD = 0.000003
+# Another task that calls this soon after one was already waiting for its turn.
+_TOGETHER_SECONDS = 0.0001
 
 
 def _close_dropped(loaded: LoadedModel) -> None:
@@ -34,6 +39,9 @@ class Dispatcher:
     def __init__(self, loaded: LoadedModel, priority: Priority) -> None:
         self.loaded = loaded
         self.defaults = Options(None, priority, None)
+        self._cpu_tally = loaded.runtime.cpu.lane.tally
+        self._last_task = 0
+        self._last_inline = 0.0
         weakref.finalize(self, _close_dropped, loaded).atexit = False
 
     def options(self, timeout: Any, priority: Any, loop_timeout: Any) -> Options:
@@ -44,32 +52,47 @@ class Dispatcher:
     def bind(self, inputs: Any, outputs: Any) -> Bindings:
         loaded = self.loaded
         loaded.check_usable()
-        return Bindings(loaded.graph, inputs, outputs, ready=signature(inputs) in loaded.profiles)
+        return Bindings(loaded.graph, inputs, outputs, loaded.profiles.get(signature(inputs)))
 
     async def run(self, inputs: Any, outputs: Any, options: Options) -> Outputs:
         loaded = self.loaded
-        bindings = None
+        bindings = call = None
         profile = loaded.profiles.get(signature(inputs))
         if profile is None:
             loaded.check_usable()
             bindings = Bindings(loaded.graph, inputs, outputs)
-            if (
-                loaded.run_inline is not None
-                and outputs is None
-                and not (bindings.costly or bindings.has_memory)
-            ):
+            if loaded.run_inline and outputs is None and not (bindings.costly or bindings.has_memory):
                 inputs = bindings.read_now()
                 profile = loaded.profiles.get(signature(inputs))
-        if profile is not None and profile.tiny and outputs is None and loaded.run_inline is not None:
+        if (
+            profile is not None
+            and profile.tiny
+            and outputs is None
             # A call with so little time goes the long way, where deadlines are kept.
-            in_time = options.timeout is None or options.timeout > TURN_BUDGET
-            if in_time and this_thread.spent >= TURN_BUDGET:
-                return await self._run_next_turn(Call(options), dict(inputs), profile)
-            if in_time and (result := self._run_inline(inputs, profile)) is not None:
+            and (options.timeout is None or options.timeout > TURN_BUDGET)
+            and (loaded.batcher is None or self._is_alone(loaded.batcher))
+        ):
+            may_run = this_thread.spent < TURN_BUDGET
+            if not may_run and loaded.run_inline:
+                call, inputs = Call(options), dict(inputs)
+                may_run = await loops.next_turn() and perf_counter() < call.deadline
+            if may_run and (result := self._run_inline(inputs, profile)) is not None:
                 return result
-        return await self._queue(
-            Call(options), bindings or Bindings(loaded.graph, inputs, outputs, ready=True)
-        )
+        call = call or Call(options)
+        finished: Signal[Outputs] = Signal()
+        executor.start(loaded, call, bindings or Bindings(loaded.graph, inputs, outputs, profile), finished)
+        await loops.wait_to_the_end(finished, call.cancel)
+        return finished.result()
+
+    def _is_alone(self, batcher: Batcher) -> bool:
+        """Calls that run on the loop never wait, so they would never find each other to form a batch."""
+        if batcher.crowded and batcher.guard.status.enabled:
+            return False
+        task = loops.task_id()
+        if task != self._last_task:
+            self._last_task = task
+            batcher.crowded = perf_counter() - self._last_inline < _TOGETHER_SECONDS
+        return not batcher.crowded
 
     def _run_inline(self, inputs: dict[str, Any], profile: Profile) -> Outputs | None:
         """None sends the call to a worker, which is also where a failure gets its error and report."""
@@ -82,23 +105,14 @@ class Dispatcher:
             values = run(inputs)
         except Exception:
             return None
-        seconds = perf_counter() - began
+        self._last_inline = ended = perf_counter()
+        seconds = ended - began
         this_thread.spent += seconds + _INLINE_OVERHEAD
         profile.observe_inline(seconds)
+        loaded.tally.succeeded(seconds)
+        self._cpu_tally.succeeded(seconds)
         if log.wants_debug():
             log.emit(
                 logging.DEBUG, "run.finished", model=loaded.graph.name, queued_time=0.0, driver_time=seconds
             )
-        return InlineOutputs(values, seconds)
-
-    async def _run_next_turn(self, call: Call, inputs: dict[str, Any], profile: Profile) -> Outputs:
-        may_run = await loops.next_turn() and perf_counter() < call.deadline
-        if may_run and (result := self._run_inline(inputs, profile)) is not None:
-            return result
-        return await self._queue(call, Bindings(self.loaded.graph, inputs, None, ready=True))
-
-    async def _queue(self, call: Call, bindings: Bindings) -> Outputs:
-        finished: Signal[Outputs] = Signal()
-        self.loaded.start(call, bindings, finished)
-        await loops.wait_to_the_end(finished, call.cancel)
-        return finished.result()
+        return Outputs(values, partial(inline_report, seconds))

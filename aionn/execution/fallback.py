@@ -60,6 +60,9 @@ class Fallback:
         self._here = here
         self._in_quarantine = in_quarantine
 
+    async def plan(self, call: Call) -> Runnable:
+        return await (self._in_quarantine if self.quarantine.entered else self._here).get(call)
+
     async def run(
         self,
         call: Call,
@@ -86,7 +89,7 @@ class Fallback:
         )
         quarantined = self.quarantine.entered
         try:
-            plan = await (self._in_quarantine if quarantined else self._here).get(call)
+            plan = await self.plan(call)
         except BadDataError as refusal:
             cause.add_note(f"The CPU could not take over: {refusal}")
             raise cause from cause.__cause__

@@ -13,12 +13,14 @@ from typing import TypeVar
 from aionn import log
 from aionn.devices.contract import Device
 from aionn.errors import BadStateError, ResultCode, WorkCancelledError, as_aionn_error
-from aionn.execution.loaded import LoadedModel
+from aionn.execution.batching.guard import Guard
+from aionn.execution.batching.settings import Batching
+from aionn.execution.loaded import LoadedModel, plans_within
 from aionn.execution.placer import Placer, Prepared
 from aionn.execution.runtime import OpenDevice, Runtime
 from aionn.graph import Graph, ModelSource, fetch, read_graph
 from aionn.planning import Plan
-from aionn.scheduling.lane import start_thread
+from aionn.process import start_thread
 from aionn.signals import Fiber, Signal, ended, unless_stopped
 
 T = TypeVar("T")
@@ -53,6 +55,7 @@ class Request:
     devices: Sequence[str | Device]
     explicit: bool
     fallback: bool
+    batching: Batching | None
 
 
 class Loading:
@@ -64,7 +67,7 @@ class Loading:
         self._stopped: Signal[None] = Signal()
         self._context = contextvars.copy_context()
         self._ended: Signal[None] = Signal()
-        self._ended.when_done(lambda: runtime.tenants.discard(self))
+        self._ended.when_done(lambda: runtime.dismiss(self))
         try:
             runtime.admit(self)
         except BadStateError:
@@ -95,6 +98,12 @@ class Loading:
         placer = Placer(runtime, graph.name)
         try:
             prepared = await runtime.background.call(lambda: self._prepare(placer, graph, opened))
+            guard = None
+            if (batching := self._request.batching) is not None:
+                custom = any(
+                    step.kind == "custom" for plan in plans_within(prepared.plan) for step in plan.steps
+                )
+                guard = await runtime.background.call(lambda: Guard(graph, batching, custom, self._context))
         except Exception:
             await runtime.background.call(placer.close)
             graph.close()
@@ -105,6 +114,7 @@ class Loading:
             placer,
             prepared,
             opened,
+            guard,
             explicit=self._request.explicit,
             may_fall_back=self._request.fallback,
         )

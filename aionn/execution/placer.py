@@ -6,11 +6,12 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from aionn import graph as graphs
 from aionn.devices.contract import Program
 from aionn.devices.cpu_support import doubts, max_opsets
-from aionn.errors import AionnError, BadDataError, OpFailedError, as_aionn_error
+from aionn.errors import AionnError, BadDataError, DeadObjectError, OpFailedError, as_aionn_error
 from aionn.execution.attempt import OnDevice
 from aionn.execution.compound import CompoundPlan, SimplePlan, StepRunner
 from aionn.execution.control import Body, ControlStep
@@ -25,7 +26,11 @@ from aionn.execution.untyped import UntypedStep, is_untyped
 from aionn.graph import Graph
 from aionn.graph.nesting import nodes_within
 from aionn.planning import Candidate, Plan, Step, partition, whole_plan
+from aionn.scheduling.queue import Share
 from aionn.signals import Signal
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 Prepared = SimplePlan | CompoundPlan
 Ranked = Sequence[tuple[OpenDevice, int]]
@@ -40,6 +45,7 @@ class Placer:
         self._model = model
         self._ops = runtime.custom_ops.copy()
         self._programs: list[Program] = []
+        self.shares: dict[OpenDevice, Share] = {}
         self.quarantine = Quarantine(runtime)
         self.preparing: set[Signal[Prepared]] = set()
 
@@ -48,6 +54,9 @@ class Placer:
             self.quarantine.hosts() if quarantined else (self._runtime.cpu, self._runtime.reference)
         )
         return [(cpu, rank), (reference, rank + 1)]
+
+    def share(self, device: OpenDevice) -> Share:
+        return self.shares.setdefault(device, Share())
 
     def is_host(self, device: OpenDevice) -> bool:
         return self._runtime.is_host(device) or device in self.quarantine.devices
@@ -87,7 +96,12 @@ class Placer:
         if self._is_plain_cpu_work(graph, devices):
             try:
                 work = OnDevice(
-                    runtime, runtime.cpu, self._program(runtime.cpu, graph, programs), 0, graph.has_loop
+                    runtime,
+                    runtime.cpu,
+                    self._program(runtime.cpu, graph, programs),
+                    0,
+                    self.share(runtime.cpu),
+                    graph,
                 )
             except BadDataError as error:
                 refusal = error
@@ -98,17 +112,21 @@ class Placer:
             device is runtime.reference or device in self.quarantine.devices for device, _ in devices
         )
         ops = self._ops if takes_ops else {}
+        deaths: list[DeadObjectError] = []
         try:
             analysis = graphs.analyse(graph, keep=lambda *op: op in ops, max_opsets=max_opsets())
             plan = partition(
                 analysis,
-                [_candidate(device, rank) for device, rank in devices],
+                [_candidate(device, rank, deaths) for device, rank in devices],
                 is_custom=lambda node: (node.domain, node.op_type) in ops,
             )
         except BadDataError as error:
             if refusal is not None:
                 raise BadDataError(f"{error}\n{refusal}") from refusal.__cause__
             raise
+        if deaths:
+            # The node that killed a child must not go to this process instead.
+            raise deaths[0]
         return _Builder(self, analysis, plan, devices, whole_model, programs).build(refusal)
 
     def _is_plain_cpu_work(self, graph: Graph, devices: Ranked) -> bool:
@@ -218,7 +236,7 @@ class _Builder:
             formulas = {name: formula for name in specs if (formula := analysis.formula(name)) is not None}
             sizer = Sizer(specs, formulas, specs.keys() - analysis.graph.outputs.keys(), runtime.memory_limit)
         fallback = None if placer.is_host(device) else placer.fallback(graph)
-        work = OnDevice(runtime, device, program, index, graph.has_loop, sizer)
+        work = OnDevice(runtime, device, program, index, placer.share(device), graph, sizer)
         return ComputeStep(work, fallback, placer._health(), whole_model=self._whole_model)
 
     def _custom(self, index: int, step: Step) -> ComputeStep:
@@ -226,7 +244,7 @@ class _Builder:
         op, reference = self._placer._ops[node.domain, node.op_type], self._runtime.reference
         program = CustomNode(op.function, node, self._analysis)
         work = (
-            OnDevice(self._runtime, reference, program, index)
+            OnDevice(self._runtime, reference, program, index, self._placer.share(reference))
             if op.home is None
             else OnLoop(reference, program, op.home, index)
         )
@@ -238,16 +256,24 @@ class _Builder:
         for name in ("then_branch", "else_branch") if node.op_type == "If" else ("body",):
             graph = self._analysis.body(node, name)
             prepared = self._placer._prepare(graph, self._devices, False, self._programs)
-            bodies[name] = Body(graph, prepared)
+            bodies[name] = Body(graph, prepared, self._analysis.declared_outputs(node, name))
             plans.append((name, prepared.plan))
         runner = ControlStep(self._runtime, index, node, self._analysis.opsets[""], bodies)
         return dataclasses.replace(step, bodies=tuple(plans)), runner
 
 
-def _candidate(device: OpenDevice, rank: int) -> Candidate:
+def _candidate(device: OpenDevice, rank: int, deaths: list[DeadObjectError]) -> Candidate:
     driver = device.driver
+
+    def supports(node: ir.Node) -> bool:
+        try:
+            return driver.supports(node)
+        except DeadObjectError as error:
+            deaths.append(error)
+            raise
+
     return Candidate(
-        device.name, driver.supports, driver.speed, driver.handoff_seconds, driver.bytes_per_second, rank
+        device.name, supports, driver.speed, driver.handoff_seconds, driver.bytes_per_second, rank
     )
 
 

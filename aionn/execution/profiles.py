@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from aionn.errors import ResultCode
-from aionn.report import Attempt, Outputs, Report
+from aionn.report import Attempt, Report
+from aionn.scheduling.seating import Fit
 
 # About what the way to a worker and back costs.
 _TINY_SECONDS = 0.00015
@@ -37,10 +38,11 @@ def signature(inputs: Any) -> Hashable | None:
 class Profile:
     """A profile exists only for inputs that have passed the checks, so finding one stands in for them."""
 
-    __slots__ = ("_tiny_runs", "fastest", "tiny")
+    __slots__ = ("_tiny_runs", "fastest", "fit", "tiny")
 
     def __init__(self) -> None:
         self.fastest = math.inf
+        self.fit: Fit | None = None
         self.tiny = False
         self._tiny_runs = 0
 
@@ -70,18 +72,6 @@ class Profiles(dict[Hashable | None, Profile]):
         return profile
 
 
-class InlineOutputs(Outputs):
-    """Builds its report when asked, since that costs as much as a third of a tiny run."""
-
-    __slots__ = ("_seconds",)
-    _ATTEMPTS = (Attempt(0, "cpu", ResultCode.NO_ERROR),)
-
-    def __init__(self, values: dict[str, Any], seconds: float) -> None:
-        self._values = values
-        self._seconds = seconds
-
-    @property
-    def report(self) -> Report:
-        return Report(
-            attempts=self._ATTEMPTS, inline=True, driver_time=self._seconds, total_time=self._seconds
-        )
+def inline_report(seconds: float) -> Report:
+    attempts = (Attempt(0, "cpu", ResultCode.NO_ERROR),)
+    return Report(attempts=attempts, inline=True, driver_time=seconds, total_time=seconds)

@@ -12,6 +12,16 @@ from aionn.memory.tensor import DeviceTensor
 from aionn.tensors import Shape, TensorSpec, dtype_name, shape_fits, shape_text
 
 
+def read_only(value: Any) -> Any:
+    """For code that is not ours, which must not change what the caller or another step will read."""
+    if isinstance(value, np.ndarray):
+        value = value.view()
+        value.flags.writeable = False
+    elif isinstance(value, list):
+        value = [read_only(item) for item in value]
+    return dict(value) if isinstance(value, dict) else value
+
+
 def check_shape(device: str, spec: TensorSpec, shape: Any, expected: Shape | None) -> None:
     """`expected` is the shape that follows from the model's inputs, if one does."""
     valid = isinstance(shape, tuple) and all(isinstance(n, int | np.integer) and n >= 0 for n in shape)

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from aionn.errors import BadStateError
 from aionn.events import Event, ExecutionEvent
+from aionn.execution import executor
 from aionn.execution.call import Call, Options
 from aionn.execution.dispatch import Dispatcher
 from aionn.execution.fences import Dependencies
@@ -29,7 +30,7 @@ class Execution:
         self._bindings = None if bindings.has_memory else bindings
         self._options = options
         self._lock = threading.Lock()
-        self._current: Signal[Any] | None = None
+        self._running: list[Signal[Any]] = []
 
     async def compute(self) -> Outputs:
         """Run it and wait for the outputs. Cancelling the await stops the work."""
@@ -64,15 +65,17 @@ class Execution:
         event = ExecutionEvent(finished, call.cancel, call.context)
         # Started work keeps its model open, even if the caller drops it.
         finished.subscribe(lambda: dispatcher)
-        dispatcher.loaded.start(call, bindings, finished, dependencies)
+        executor.start(dispatcher.loaded, call, bindings, finished, dependencies)
         return event
 
     def _claim(self, run: Signal[Any]) -> None:
         # By the run's own signal, so that whoever sees its event done finds the execution free.
         with self._lock:
-            if self._current is not None and not self._current.done:
+            if not all(current.done for current in self._running):
                 raise BadStateError("this execution is running already. Wait for it, or make another.")
-            self._current = run
+            self._running = running = [run]
+        # Or its last outputs would live as long as it does.
+        run.subscribe(running.clear)
 
 
 class Burst:

@@ -15,7 +15,7 @@ from aionn.errors import BadDataError, BadStateError, UnavailableDeviceError
 from aionn.loops import TaskStarter
 from aionn.memory.tensor import Heap
 from aionn.scheduling.clock import Clock
-from aionn.scheduling.lane import Lane, start_thread
+from aionn.scheduling.lane import Lane
 from aionn.signals import Fiber, Signal, ended
 
 _BACKGROUND_WORKERS = 4
@@ -76,7 +76,7 @@ class Runtime:
         self.refusal: str | None = None
         self.forked = False
         self._max_pending = max_pending
-        self.tenants: set[Tenant] = set()
+        self.tenants: dict[Tenant, None] = {}
         self.private_devices: set[OpenDevice] = set()
         self._devices: dict[str | int, Signal[OpenDevice]] = {}
         self._closing: dict[None, Signal[None]] = {}
@@ -94,11 +94,14 @@ class Runtime:
             raise BadStateError(self.refusal)
 
     def admit(self, tenant: Tenant) -> None:
-        self.tenants.add(tenant)
+        self.tenants[tenant] = None
         # Listed first and checked second, while closing does the reverse: one of the two sees the other.
         if self.refusal is not None:
-            self.tenants.discard(tenant)
+            self.dismiss(tenant)
             self.check_usable()
+
+    def dismiss(self, tenant: Tenant) -> None:
+        self.tenants.pop(tenant, None)
 
     def open(self, device: str | Device) -> Signal[OpenDevice]:
         """Start `device` once, however many ask. A failure is not remembered."""
@@ -123,7 +126,7 @@ class Runtime:
             self.refusal = "the engine is closed. Make a new one."
             emptied = Fiber(self._close_tenants())
             # A thread of its own, because it joins all the others.
-            emptied.when_done(lambda: start_thread("aionn-close", lambda: self._shut_down(mine)))
+            emptied.when_done(lambda: process.start_thread("aionn-close", lambda: self._shut_down(mine)))
         return closed
 
     def after_fork(self) -> None:
@@ -159,7 +162,7 @@ class Runtime:
             name, driver, Lane(name, driver.workers, self._max_pending), Heap(name, self.background.call)
         )
 
-    def _open_devices(self) -> list[OpenDevice]:
+    def open_devices(self) -> list[OpenDevice]:
         return [
             opening.result()
             for opening in self._devices.copy().values()
@@ -170,7 +173,7 @@ class Runtime:
         lanes = [
             self.background,
             self.relay,
-            *(d.lane for d in (*self._open_devices(), *self.private_devices.copy())),
+            *(d.lane for d in (*self.open_devices(), *self.private_devices.copy())),
         ]
         for lane in lanes:
             lane.close()
@@ -186,7 +189,7 @@ class Runtime:
             self.background.join()
             for lane in self._close_lanes():
                 lane.join()
-            for device in self._open_devices():
+            for device in self.open_devices():
                 device.close()
             self.clock.close()
         finally:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from aionn.errors import AionnError, OpFailedError, OutputInsufficientSizeError, ResultCode
 from aionn.execution.attempt import Task, Values
 from aionn.execution.bindings import too_small
-from aionn.execution.call import Call
+from aionn.execution.call import Call, TooLate
 from aionn.execution.fallback import Fallback, NeedsFullFallback
 from aionn.execution.health import Health
 from aionn.execution.policy import Next, Situation, decide
@@ -51,10 +51,10 @@ class ComputeStep:
             refusal = OpFailedError(f"device {work.device.name!r} takes no empty tensors")
             if fallback is None:
                 raise refusal
-            return await fallback.run(call, inputs, targets, refusal, self._where(call))
+            return await fallback.run(call, inputs, targets, refusal, self._leave(call))
         if fallback is not None and not self._health.may_try():
             rest = OpFailedError(f"device {work.device.name!r} is resting after repeated failures")
-            return await fallback.run(call, inputs, targets, rest, self._where(call))
+            return await fallback.run(call, inputs, targets, rest, self._leave(call))
         task = Task(inputs, targets)
         if sizer is not None:
             task.expected = sizer.expected(plan_inputs)
@@ -70,13 +70,15 @@ class ComputeStep:
                     continue
                 if fallback is None:
                     raise NeedsFullFallback(error, work.device.name) from None
-                return await fallback.run(call, inputs, targets, error, self._where(call), self._health)
+                return await fallback.run(call, inputs, targets, error, self._leave(call), self._health)
             if sizer is not None:
                 sizer.remember(task.sizes, task.expected)
             self._health.succeeded()
             return results
 
-    def _where(self, call: Call) -> tuple[int | None, str]:
+    def _leave(self, call: Call) -> tuple[int | None, str]:
+        """Count a fallback, and say where it comes from."""
+        self.work.device.lane.tally.fallbacks += 1
         return None if self._whole_model else call.label(self.work.index), self.work.device.name
 
     def _judge(self, call: Call, task: Task, error: AionnError) -> Next:
@@ -88,7 +90,7 @@ class ComputeStep:
         then = decide(
             Situation(
                 code=error.code,
-                stopped=call.stopped.done or isinstance(error, QueueFull),
+                stopped=call.stopped.done or isinstance(error, QueueFull | TooLate),
                 caller_buffer_too_small=bool(outgrown),
                 engine_buffer_grew=grew,
                 may_fall_back=call.may_fall_back,

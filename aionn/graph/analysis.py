@@ -16,6 +16,7 @@ from aionn.graph.flatten import flatten
 from aionn.graph.formula import ShapeFormula
 from aionn.graph.model import Graph
 from aionn.graph.shapes import Inference
+from aionn.graph.specs import spec_of
 from aionn.graph.view import View
 from aionn.graph.weights import Blobs, tensor_bytes
 from aionn.tensors import Array, TensorSpec
@@ -134,6 +135,11 @@ class Analysis:
             outputs[name] = replace(self.spec(value.name), name=name)
         title = f"{attribute_name} of {node.name} in {self.graph.name}"
         return self._cutter.piece(title, nodes, inputs, list(outputs.values()), self._blobs)
+
+    def declared_outputs(self, node: ir.Node, attribute_name: str) -> list[TensorSpec]:
+        """What a body says of its outputs, which inference does not take on trust."""
+        (graph,) = self._flat[node].bodies[attribute_name]
+        return [spec_of(value.name, value.type) for value in graph.outputs]
 
     @property
     def _blobs(self) -> Blobs:

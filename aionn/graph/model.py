@@ -79,7 +79,7 @@ class Graph:
             yield source
 
     def _open_lean(self) -> contextlib.AbstractContextManager[str | bytes]:
-        """Like `open`, but through a private copy whose weights cost a runtime no heap until it packs them."""
+        """Like `open`, but through a private copy whose weights take no heap until a runtime packs them."""
         # Windows cannot delete the copy while it is mapped.
         if os.name != "posix" or self.weight_bytes < _WORTH_MAPPING:
             return self.open()

@@ -26,6 +26,7 @@ from aionn.graph.weights import (
     tensor_bytes,
     unmark,
 )
+from aionn.process import scratch_prefix
 
 PROTOBUF_LIMIT = 2**31 - 2**20
 _CARRIERS = {"GraphProto", "FunctionProto", "NodeProto", "AttributeProto", "TensorProto", "SparseTensorProto"}
@@ -142,7 +143,7 @@ def _write_file(path: Path, chunks: Iterable[Chunk]) -> str:
 
 @contextlib.contextmanager
 def _scratch_folder() -> Iterator[Path]:
-    folder = tempfile.mkdtemp(prefix="aionn-")
+    folder = tempfile.mkdtemp(prefix=scratch_prefix(os.getpid()))
     owner = os.getpid()
     try:
         yield Path(folder)

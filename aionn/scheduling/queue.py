@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import enum
-from collections import OrderedDict
+import heapq
+import itertools
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from aionn.signals import Signal
 
@@ -15,6 +16,12 @@ T = TypeVar("T")
 # A level gets one turn once it has been passed over both this often and for this long.
 _STARVED_TURNS = 8
 _STARVED_SECONDS = 0.5
+# Order of arrival gives way to fairness when a model has this many jobs waiting, and has had this
+# much more of the device's time than another that waits.
+_CROWD = 4
+_FAIR_SECONDS = 0.005
+
+_serial = itertools.count()
 
 
 class Priority(enum.IntEnum):
@@ -25,24 +32,78 @@ class Priority(enum.IntEnum):
     HIGH = 2
 
 
-class Job(Signal[T], Generic[T]):
-    """Blocking work for a worker. `work` is told how many threads it may use."""
+class Share:
+    """One model's use of one device."""
 
-    __slots__ = ("left_queue_at", "priority", "queued_at", "work")
+    __slots__ = ("preemptions", "queued", "served")
 
-    def __init__(self, work: Callable[[int], T], priority: Priority = Priority.MEDIUM) -> None:
-        super().__init__()
+    def __init__(self) -> None:
+        self.served = 0.0
+        self.queued = self.preemptions = 0
+
+
+CHORES = Share()
+"""For copies and other work that is not a model's run."""
+
+
+class Job(Signal[T]):
+    """Blocking work for a worker. `work` is told how many threads it may use.
+
+    Attributes:
+        arrival: Its place in the line. The later steps of a call keep that of the first.
+        least: Seconds that it can be counted on to take, and `usual` those that it tends to.
+        preempt: Makes `work` end early, if it can be run again.
+    """
+
+    __slots__ = (
+        "arrival",
+        "entry",
+        "least",
+        "left_queue_at",
+        "preempt",
+        "priority",
+        "queued_at",
+        "share",
+        "usual",
+        "work",
+    )
+
+    def __init__(
+        self, work: Callable[[int], T], priority: Priority = Priority.MEDIUM, share: Share = CHORES
+    ) -> None:
+        self._outcomes = []
+        self._callbacks = {}
         self.work = work
         self.priority = priority
-        self.queued_at = self.left_queue_at = perf_counter()
+        self.share = share
+        self.arrival = self.queued_at = self.left_queue_at = perf_counter()
+        self.least = self.usual = 0.0
+        self.preempt: Callable[[], object] | None = None
+        self.entry: list[Any] | None = None
+
+
+class _Line:
+    """The jobs of one share at one priority. One that leaves early is blanked, and swept out later."""
+
+    __slots__ = ("heap", "seconds", "share", "size")
+
+    def __init__(self, share: Share) -> None:
+        self.share = share
+        self.heap: list[list[Any]] = []
+        self.size = 0
+        self.seconds = 0.0
+
+    def head(self) -> list[Any]:
+        while self.heap[0][2] is None:
+            heapq.heappop(self.heap)
+        return self.heap[0]
 
 
 class _Level:
-    __slots__ = ("jobs", "passed_over", "passed_over_since")
+    __slots__ = ("lines", "passed_over", "passed_over_since")
 
     def __init__(self) -> None:
-        # Not a deque: a cancelled job leaves from the middle, in constant time.
-        self.jobs: OrderedDict[Job[Any], None] = OrderedDict()
+        self.lines: dict[Share, _Line] = {}
         self.passed_over = 0
         self.passed_over_since = 0.0
 
@@ -55,39 +116,85 @@ class _Level:
 
 
 class JobQueue:
-    """Higher priority first, then order of arrival, and no level starved for good."""
+    """Higher priority first, then order of arrival. No level is starved, and no model crowded out."""
 
     def __init__(self) -> None:
         self._levels = [_Level() for _ in Priority]
-        self._urgent_first = self._levels[::-1]
+        self._from_priority = [self._levels[least:][::-1] for least in Priority]
+        self._least_served = 0.0
         self.size = 0
 
-    def push(self, job: Job[Any], *, ahead: bool = False) -> None:
-        jobs = self._levels[job.priority].jobs
-        jobs[job] = None
-        if ahead:
-            jobs.move_to_end(job, last=False)
+    def push(self, job: Job[Any]) -> None:
+        lines, share = self._levels[job.priority].lines, job.share
+        line = lines.get(share)
+        if line is None:
+            line = lines[share] = _Line(share)
+            # Time that a model spent away earns it no credit.
+            if share.served < self._least_served and share is not CHORES:
+                share.served = self._least_served
+        job.entry = entry = [job.arrival, next(_serial), job]
+        heapq.heappush(line.heap, entry)
+        line.size += 1
+        line.seconds += job.least
+        share.queued += 1
         self.size += 1
 
     def remove(self, job: Job[Any]) -> bool:
-        level = self._levels[job.priority]
-        if job not in level.jobs:
+        if job.entry is None:
             return False
-        del level.jobs[job]
+        level = self._levels[job.priority]
+        line = level.lines[job.share]
+        job.entry[2] = None
+        job.entry = None
         job.left_queue_at = perf_counter()
-        if not level.jobs:
-            level.passed_over = 0
+        job.share.queued -= 1
         self.size -= 1
+        line.size -= 1
+        line.seconds -= job.least
+        if not line.size:
+            del level.lines[job.share]
+            if not level.lines:
+                level.passed_over = 0
+        elif len(line.heap) > 2 * line.size + 64:
+            line.heap = [entry for entry in line.heap if entry[2] is not None]
+            heapq.heapify(line.heap)
         return True
 
-    def pop(self) -> Job[Any]:
+    def pop(self, least: Priority = Priority.LOW) -> Job[Any] | None:
+        """The next job of at least this priority."""
         chosen = None
-        for level in self._urgent_first:
-            if level.jobs and (chosen is None or level.starves()):
+        for level in self._from_priority[least]:
+            if level.lines and (chosen is None or level.starves()):
                 chosen = level
-        assert chosen is not None
+        if chosen is None:
+            return None
         chosen.passed_over = 0
-        self.size -= 1
-        job = chosen.jobs.popitem(last=False)[0]
-        job.left_queue_at = perf_counter()
+        job: Job[Any] = self._next_line(chosen).head()[2]
+        self.remove(job)
         return job
+
+    def count(self, least: Priority) -> int:
+        return sum(line.size for level in self._from_priority[least] for line in level.lines.values())
+
+    def seconds_before(self, priority: Priority, share: Share, own: float) -> float:
+        """The work that a new job of `own` seconds would have to wait for, at the least."""
+        *above, level = self._from_priority[priority]
+        mine = level.lines[share].seconds if share in level.lines else 0.0
+        # Another model's backlog counts only as far as fairness lets it go first.
+        others = sum(
+            min(line.seconds, mine + own) for line in level.lines.values() if line.share is not share
+        )
+        return mine + others + sum(line.seconds for level in above for line in level.lines.values())
+
+    def _next_line(self, level: _Level) -> _Line:
+        if len(level.lines) == 1:
+            (first,) = level.lines.values()
+            neediest = first
+        else:
+            first = min(level.lines.values(), key=_Line.head)
+            models = [line for line in level.lines.values() if line.share is not CHORES]
+            neediest = min(models, key=lambda line: line.share.served)
+        if neediest.share is not CHORES:
+            self._least_served = neediest.share.served
+        crowds_out = first.size >= _CROWD and first.share.served > neediest.share.served + _FAIR_SECONDS
+        return neediest if crowds_out and first.share is not CHORES else first

@@ -14,6 +14,7 @@ import numpy as np
 from aionn import loops, process
 from aionn.devices.contract import Device, DeviceTensor, Program, RunContext
 from aionn.devices.cpu import CpuDevice
+from aionn.devices.cpu_support import doubts
 from aionn.devices.reference import ReferenceDevice
 from aionn.errors import (
     AionnError,
@@ -54,6 +55,7 @@ class FakeDevice(Device):
     """
 
     needs_buffers = True
+    _runs_only_for_callers = True
 
     def __init__(
         self,
@@ -138,6 +140,10 @@ class FakeDevice(Device):
     def prepare(self, graph: Graph) -> Program:
         self._inject(self.prepare_fault, "prepare")
         threads = process.usable_cores()
+        if doubts(graph):
+            # ONNX Runtime may be wrong on it. The reference refuses what it is not sure of itself.
+            with contextlib.suppress(AionnError):
+                return _FakeProgram(self, ReferenceDevice(threads).prepare(graph), threads)
         try:
             return _FakeProgram(self, CpuDevice(threads).prepare(graph), threads)
         except BadDataError as refusal:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from pathlib import Path
 from aionn.devices.isolated.channel import Channel
 from aionn.devices.isolated.protocol import Failure, Traits
 from aionn.errors import ResultCode, UnavailableDeviceError
+from aionn.process import scratch_prefix, start_thread
 from aionn.signals import Signal
 
 _BOOTSTRAP = Path(__file__).absolute().with_name("bootstrap.py")
@@ -29,13 +31,6 @@ class Lost(Exception):
 
     def __init__(self, begun: bool) -> None:
         self.begun = begun
-
-
-def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
-    # An empty context: the thread outlives the call that happened to start it.
-    thread = threading.Thread(target=contextvars.Context().run, args=(target,), name=name, daemon=True)
-    thread.start()
-    return thread
 
 
 class Keeper:
@@ -146,7 +141,10 @@ class Keeper:
         if self._process is None:
             return "was stopped"
         self._process.kill()
-        if (status := self._process.wait()) >= 0:
+        status = self._process.wait()
+        for leftover in Path(tempfile.gettempdir()).glob(f"{scratch_prefix(self._process.pid)}*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        if status >= 0:
             return f"exited with status {status}"
         names = {member.value: member.name for member in signal.Signals}
         return f"was killed by {names.get(-status, f'signal {-status}')}"

@@ -11,12 +11,13 @@ import numpy as np
 from aionn.devices.contract import DeviceTensor, Program, RunContext
 from aionn.devices.isolated.child import Child
 from aionn.devices.isolated.graphs import PackedGraph
-from aionn.devices.isolated.keeper import Lost, start_thread
+from aionn.devices.isolated.keeper import Lost
 from aionn.devices.isolated.protocol import Note, Resident, Room
 from aionn.devices.isolated.supervisor import Supervisor, wait_for
 from aionn.devices.isolated.tensor import IsolatedTensor
 from aionn.errors import OpFailedError, WorkCancelledError, as_aionn_error
 from aionn.graph import Graph
+from aionn.process import start_thread
 from aionn.signals import Signal
 from aionn.tensors import start_of
 

@@ -6,13 +6,13 @@ common exports accept, guided by the names that exporters use.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-import aionn
-from aionn.cli.values import is_integer
+from aionn.errors import BadDataError, OutOfMemoryError
+from aionn.tensors import TensorSpec, is_integer
 
 _LENGTH = 16
 _IMAGE_SIDE = 224
@@ -21,31 +21,15 @@ _CONTAINER_ITEMS = 2
 _WORDS = ("the", "quick", "river", "carries", "a", "small", "boat", "home")
 
 
-def parse_dimensions(arguments: Sequence[str]) -> dict[str, int]:
-    """Parse `--dim NAME=N` options."""
-    sizes: dict[str, int] = {}
-    for argument in arguments:
-        name, _, size = argument.rpartition("=")
-        if not name or not size.isdecimal() or len(size) > 18:
-            raise aionn.BadDataError(f"--dim wants NAME=N with a size of 0 or more, got {argument!r}")
-        if sizes.setdefault(name, int(size)) != int(size):
-            raise aionn.BadDataError(f"--dim {name} is given twice")
-    return sizes
-
-
-def open_dimensions(specs: Mapping[str, aionn.TensorSpec]) -> list[str]:
-    """The names that `--dim` takes for these inputs."""
+def open_dimensions(specs: Mapping[str, TensorSpec]) -> list[str]:
+    """The names of the dimensions whose sizes can be chosen."""
     return list(dict.fromkeys(label for spec in specs.values() for _, label in _open_axes(spec)))
 
 
 def make_up_inputs(
-    specs: Mapping[str, aionn.TensorSpec], given: Mapping[str, Any], dimensions: Mapping[str, int], seed: int
+    specs: Mapping[str, TensorSpec], given: Mapping[str, Any], dimensions: Mapping[str, int], seed: int
 ) -> dict[str, Any]:
     """A value for each input that is neither given nor has a default in the model."""
-    known = open_dimensions(specs)
-    if unknown := [name for name in dimensions if name not in known]:
-        choice = f"its open dimensions are {known}" if known else "the shapes of its inputs are fixed"
-        raise aionn.BadDataError(f"--dim {unknown[0]}: the model has no such dimension; {choice}")
     maker = _Maker(specs, _sizes(specs, given, dimensions), seed)
     return {
         name: maker.value(spec, spec)
@@ -54,7 +38,7 @@ def make_up_inputs(
     }
 
 
-def _open_axes(spec: aionn.TensorSpec) -> Iterator[tuple[int, str]]:
+def _open_axes(spec: TensorSpec) -> Iterator[tuple[int, str]]:
     """Each axis without a fixed size, and its name; an unnamed one is called INPUT:AXIS."""
     for axis, size in enumerate(spec.shape or ()):
         if not isinstance(size, int):
@@ -62,15 +46,15 @@ def _open_axes(spec: aionn.TensorSpec) -> Iterator[tuple[int, str]]:
 
 
 def _sizes(
-    specs: Mapping[str, aionn.TensorSpec], given: Mapping[str, Any], dimensions: Mapping[str, int]
+    specs: Mapping[str, TensorSpec], given: Mapping[str, Any], dimensions: Mapping[str, int]
 ) -> dict[str, int]:
-    """A size for every open dimension: from `--dim`, from a given input, or else a usual one."""
+    """A size for every open dimension: from `dimensions`, from a given input, or else a usual one."""
     sizes = dict(dimensions)
     for name, value in given.items():
         for label, size in _sizes_of(specs[name], value).items():
             if dimensions.get(label, size) != size:
-                raise aionn.BadDataError(
-                    f"--dim {label}={dimensions[label]} contradicts input {name!r}, where {label} is {size}"
+                raise BadDataError(
+                    f"the size {label}={dimensions[label]} contradicts {name!r}, where {label} is {size}"
                 )
             sizes.setdefault(label, size)
     axes = [(spec, axis, label) for spec in specs.values() for axis, label in _open_axes(spec)]
@@ -83,7 +67,7 @@ def _sizes(
     return sizes
 
 
-def _sizes_of(spec: aionn.TensorSpec, value: Any) -> dict[str, int]:
+def _sizes_of(spec: TensorSpec, value: Any) -> dict[str, int]:
     """What a given value says of the open dimensions. The engine reports one that does not fit."""
     content = spec.element if spec.kind == "optional" and spec.element is not None else spec
     if content.kind == "sequence" and isinstance(value, list) and value:
@@ -97,7 +81,7 @@ def _sizes_of(spec: aionn.TensorSpec, value: Any) -> dict[str, int]:
     return {label: shape[axis] for axis, label in _open_axes(spec)}
 
 
-def _usual_size(spec: aionn.TensorSpec, axis: int, label: str) -> int:
+def _usual_size(spec: TensorSpec, axis: int, label: str) -> int:
     shape = spec.shape or ()
     named = label if isinstance(shape[axis], str) else ""
     if "batch" in named:
@@ -119,13 +103,13 @@ def _usual_size(spec: aionn.TensorSpec, axis: int, label: str) -> int:
 
 
 class _Maker:
-    def __init__(self, specs: Mapping[str, aionn.TensorSpec], sizes: Mapping[str, int], seed: int) -> None:
+    def __init__(self, specs: Mapping[str, TensorSpec], sizes: Mapping[str, int], seed: int) -> None:
         self._sizes = sizes
         self._random = np.random.default_rng(seed)
         lengths = (sizes[label] for spec in specs.values() for axis, label in _open_axes(spec) if axis > 0)
         self._length = next(lengths, 1)
 
-    def value(self, spec: aionn.TensorSpec, model_input: aionn.TensorSpec) -> Any:
+    def value(self, spec: TensorSpec, model_input: TensorSpec) -> Any:
         """A value for `spec`, which is `model_input` itself or an element inside it."""
         if spec.element is None:
             return self._tensor(model_input)
@@ -141,10 +125,10 @@ class _Maker:
             for key, item in zip(keys, items, strict=False)
         }
 
-    def _tensor(self, spec: aionn.TensorSpec) -> Any:
+    def _tensor(self, spec: TensorSpec) -> Any:
         if spec.dtype is None:
-            raise aionn.BadDataError(
-                f"cannot make up input {spec.name!r}, whose type the model does not state: give NAME=FILE.npy"
+            raise BadDataError(
+                f"cannot make up input {spec.name!r}, whose type the model does not state: give it"
             )
         chosen = {axis: self._sizes[label] for axis, label in _open_axes(spec)}
         declared = (1,) if spec.shape is None else spec.shape
@@ -152,8 +136,8 @@ class _Maker:
         try:
             return np.asarray(self._elements(spec.name.lower(), spec.dtype, shape), dtype=spec.dtype)
         except (MemoryError, ValueError) as error:
-            raise aionn.OutOfMemoryError(
-                f"input {spec.name!r} with shape {shape} does not fit in memory: choose a smaller --dim"
+            raise OutOfMemoryError(
+                f"input {spec.name!r} with shape {shape} does not fit in memory: choose smaller dimensions"
             ) from error
 
     def _elements(self, name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:

@@ -1,0 +1,1 @@
+"""Letting calls that wait together share a run."""

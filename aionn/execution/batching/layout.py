@@ -1,0 +1,132 @@
+"""Joining calls' inputs into a batch, and parting its outputs again."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from aionn.errors import OpFailedError
+from aionn.execution.attempt import Values
+from aionn.graph.axes import PadRule, RowRule
+from aionn.scheduling.seating import Fit
+from aionn.tensors import Array
+
+# A shared input up to this size is compared by content, and a larger one by identity.
+_COMPARED_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Layout:
+    rows: RowRule
+    padding: PadRule | None
+    fills: Mapping[str, Any]
+
+    def fit(self, values: Values) -> Fit | None:
+        """None for a call that must run alone."""
+        padded_axes = self.padding.input_axes if self.padding is not None else {}
+        kind: list[Hashable] = []
+        rows, lengths, width = set(), set(), 0
+        for name in self.rows.inputs:
+            value = values.get(name)
+            axis = padded_axes.get(name, 0)
+            if type(value) is not np.ndarray or value.ndim <= axis or not value.size:
+                return None
+            shape = value.shape
+            rows.add(shape[0])
+            if axis:
+                lengths.add(shape[axis])
+            kind.append((*shape[1:axis], *shape[axis + 1 :]))
+            width += value.size // shape[0] // (shape[axis] if axis else 1)
+        if len(rows) != 1 or len(lengths) > 1:
+            return None
+        for name in sorted(values.keys() - self.rows.inputs):
+            kind.append((name, _identity(values[name])))
+        return Fit(tuple(kind), rows.pop(), lengths.pop() if lengths else 1, width)
+
+    def may_pad(self, values: Values) -> bool:
+        """Not if a row is all masked, because attention then spreads over the padding too."""
+        assert self.padding is not None
+        return all(
+            (values[name] != self.fills[name]).any(axis=self.padding.input_axes[name]).all()
+            for name in self.padding.masks
+        )
+
+    def join(self, calls: Sequence[Values], fits: Sequence[Fit]) -> Values:
+        """All of it is a copy, so that a call may leave while its batch runs."""
+        joined = {
+            name: copy.deepcopy(value) for name, value in calls[0].items() if name not in self.rows.inputs
+        }
+        longest = max(fit.length for fit in fits)
+        ragged = self.padding.input_axes if self.padding and any(f.length < longest for f in fits) else {}
+        for name in self.rows.inputs:
+            parts = [values[name] for values in calls]
+            joined[name] = (
+                _padded(parts, ragged[name], longest, self.fills[name])
+                if name in ragged
+                else np.concatenate(parts)
+            )
+        return joined
+
+    def own_inputs(self, joined: Values, fits: Sequence[Fit], index: int) -> Values:
+        """One call's inputs, taken back out of the batch."""
+        start, fit = sum(fit.rows for fit in fits[:index]), fits[index]
+        own = dict(joined)
+        for name in self.rows.inputs:
+            value = joined[name][start : start + fit.rows]
+            if self.padding is not None and name in self.padding.input_axes:
+                value = value[_along(self.padding.input_axes[name], 0, fit.length)]
+            own[name] = value.copy()
+        return own
+
+    def part(self, results: Values, fits: Sequence[Fit]) -> list[Values]:
+        """Each call's outputs, in arrays of its own."""
+        parted: list[Values] = [{} for _ in fits]
+        total, longest = sum(fit.rows for fit in fits), max(fit.length for fit in fits)
+        ragged = self.padding.output_axes if self.padding and any(f.length < longest for f in fits) else {}
+        for name, value in results.items():
+            axis, trimmed = self.rows.output_axes[name], ragged.get(name, ())
+            _check_sizes(
+                name, value, dict.fromkeys(trimmed, longest) | ({} if axis is None else {axis: total})
+            )
+            start = 0
+            for own, fit in zip(parted, fits, strict=True):
+                end = start + fit.rows
+                piece = (
+                    value if axis is None else value[_along(axis, start, end)] if axis else value[start:end]
+                )
+                for length_axis in trimmed:
+                    piece = piece[_along(length_axis, 0, fit.length)]
+                own[name] = piece.copy() if type(piece) is np.ndarray else copy.deepcopy(piece)
+                start = end
+        return parted
+
+
+def _identity(value: Any) -> Hashable:
+    if type(value) is np.ndarray and value.nbytes <= _COMPARED_BYTES:
+        return value.shape, tuple(value.flat) if value.dtype.hasobject else value.tobytes()
+    return id(value)
+
+
+def _along(axis: int, start: int, end: int) -> tuple[slice, ...]:
+    return (slice(None),) * axis + (slice(start, end),)
+
+
+def _padded(parts: Sequence[Array], axis: int, length: int, fill: Any) -> Array:
+    shape = [sum(map(len, parts)), *parts[0].shape[1:]]
+    shape[axis] = length
+    joined = np.full(shape, fill, parts[0].dtype)
+    start = 0
+    for part in parts:
+        joined[start : start + len(part)][_along(axis, 0, part.shape[axis])] = part
+        start += len(part)
+    return joined
+
+
+def _check_sizes(name: str, value: Any, sizes: Mapping[int, int]) -> None:
+    shape = (len(value),) if isinstance(value, list) else getattr(value, "shape", ())
+    if any(axis >= len(shape) or shape[axis] != size for axis, size in sizes.items()):
+        raise OpFailedError(f"output {name!r} came with shape {shape}, which is not that of its batch")

@@ -1,0 +1,78 @@
+"""What a user asks of batching, and what a model's graph allows of it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from aionn.errors import BadDataError
+from aionn.execution.call import check_count
+from aionn.graph import Graph
+from aionn.inputs import nearest_hint, read_value
+from aionn.tensors import TensorSpec
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How calls that are already waiting share a run.
+
+    Attributes:
+        max_size: The most rows in a run.
+        pad: Input names and their fill values. Calls that differ in the length of these share a run too.
+        verify: Compare batched with single results now and then, and batch only what the graph proves
+            safe. If false, only what the graph shows to be unsafe is kept from batching.
+    """
+
+    max_size: int = 64
+    pad: Mapping[str, Any] | None = None
+    verify: bool = True
+
+    def __post_init__(self) -> None:
+        check_count("max_size", self.max_size, least=1)
+        if not isinstance(self.pad, Mapping | None):
+            raise BadDataError(
+                f"pad must map input names to fill values, such as {{'ids': 0}}, not {self.pad!r}"
+            )
+        if not isinstance(self.verify, bool):
+            raise BadDataError(f"verify must be True or False, not {self.verify!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchingStatus:
+    """Whether a model's calls share runs and are padded now. `reason` says why not, if that was asked for."""
+
+    enabled: bool
+    padding: bool = False
+    reason: str | None = None
+
+
+def check_batching(batch: Any) -> Batching | None:
+    if isinstance(batch, bool | None):
+        return Batching() if batch else None
+    if not isinstance(batch, Batching):
+        raise BadDataError(
+            f"batch must be True or an aionn.Batching, such as Batching(max_size=8), not {batch!r}"
+        )
+    return batch
+
+
+def check_fills(graph: Graph, pad: Mapping[str, Any]) -> dict[str, Any]:
+    """Each fill as a scalar of its input's type."""
+    fills = {}
+    for name, fill in pad.items():
+        spec = graph.inputs.get(name)
+        if spec is None:
+            hint = nearest_hint(str(name), graph.inputs)
+            raise BadDataError(f"pad names {name!r}, but the model's inputs are {list(graph.inputs)}.{hint}")
+        if spec.kind != "tensor" or np.ndim(fill):
+            raise BadDataError(
+                f"pad takes one fill value for a tensor input, not {fill!r} for {name!r}, a {spec}"
+            )
+        try:
+            fills[name] = read_value(TensorSpec(name, spec.dtype, ()), fill)[()]
+        except BadDataError as error:
+            raise BadDataError(f"the fill value in pad is wrong: {error}") from None
+    return fills

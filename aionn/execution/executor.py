@@ -1,0 +1,150 @@
+"""The one coroutine behind every execution, awaited or started, fenced or not."""
+
+from __future__ import annotations
+
+import logging
+import math
+from time import perf_counter
+
+from aionn import log
+from aionn.errors import AionnError, ResultCode, WorkCancelledError
+from aionn.execution.attempt import Values
+from aionn.execution.bindings import Bindings
+from aionn.execution.call import Call, TooLate
+from aionn.execution.failures import explain
+from aionn.execution.fences import Dependencies
+from aionn.execution.loaded import LoadedModel
+from aionn.execution.profiles import Profile
+from aionn.report import Outputs
+from aionn.scheduling.lane import QueueFull, this_thread
+from aionn.signals import Fiber, Signal
+
+
+def start(
+    model: LoadedModel,
+    call: Call,
+    bindings: Bindings,
+    finished: Signal[Outputs],
+    dependencies: Dependencies | None = None,
+) -> None:
+    """Begin an execution. From here on the engine's threads carry it, until they settle `finished`."""
+    # Listed first and checked second, while closing does the reverse: one of the two sees the other.
+    model.running[call] = finished
+    Fiber(_execute(model, call, bindings, finished, dependencies))
+
+
+async def _execute(
+    model: LoadedModel,
+    call: Call,
+    bindings: Bindings,
+    finished: Signal[Outputs],
+    dependencies: Dependencies | None,
+) -> None:
+    runtime, account = model.runtime, call.account
+    timer = outputs = error = None
+    values: Values = {}
+    profile = bindings.profile
+    try:
+        model.check_usable()
+        if call.deadline < math.inf:
+            timer = runtime.clock.call_at(call.deadline, call.expire)
+        if dependencies is not None:
+            account.fenced = model.can_fence
+            if (gate := dependencies.gate(call.stopped)) is not None:
+                # It was accepted when it began to wait, so a full queue does not turn it away now.
+                account.admitted = True
+                await gate
+                if not this_thread.is_worker:
+                    # What follows may be a chain of any length, and this may be an event loop.
+                    await runtime.relay.call(_nothing)
+                account.ready = perf_counter()
+                if runtime.refusal is not None:  # Its dependency may have been stopped first.
+                    call.cancel("the engine was closed")
+            if call.stopped.done:
+                call.stopped.result()
+            dependencies.raise_if_failed()
+            if dependencies.timeout_after is not None and call.allow(dependencies.timeout_after):
+                if timer is not None:
+                    runtime.clock.cancel(timer)
+                timer = runtime.clock.call_at(call.deadline, call.expire)
+        if bindings.has_memory:
+            bindings.mark_outputs(initialized=False)
+            call.has_residents = bindings.has_residents()
+        values = await call.offload(runtime.cpu.lane, bindings.read) if bindings.costly else bindings.read()
+        if profile is None:
+            profile = model.profiles.of(values)
+        results = None
+        if dependencies is not None and profile.tiny and not call.has_residents:
+            results = _on_this_worker(model, call, values, profile)
+        if results is None and model.batcher is not None and model.may_batch(call):
+            seat = model.batcher.seat(call, values, profile)
+            results = None if seat is None else await seat
+        if results is None:
+            results = await model.run(call, values, bindings.buffers)
+            model.observe(profile, account.driver_time)
+        if call.stopped.done:
+            call.stopped.result()
+        if bindings.buffers and this_thread.is_worker:
+            results = bindings.deliver(results)
+        elif bindings.buffers:
+            computed = results
+            results = await call.offload(runtime.cpu.lane, lambda: bindings.deliver(computed))
+        account.ended = perf_counter()
+        model.tally.succeeded(account.ended - account.began)
+        outputs = Outputs(results, account.report)
+    except Exception as failure:
+        error = explain(failure, call, model.graph, values, math.inf if profile is None else profile.fastest)
+        model.tally.errors[error.code] += 1
+        model.tally.refusals += isinstance(failure, QueueFull | TooLate)
+    except BaseException:  # Ctrl-C, while this still runs on the caller's thread.
+        error = WorkCancelledError("the call was interrupted")
+        call.cancel()
+        raise
+    finally:
+        if timer is not None:
+            runtime.clock.cancel(timer)
+        if bindings.has_memory:
+            bindings.mark_outputs(initialized=error is None)
+        if account.fell_back:
+            model.tally.fallbacks += 1
+        if log.wants_debug():
+            _log(model, call, error)
+        call.stopped.forget_subscribers()
+        del model.running[call]
+        finished.settle(outputs, error)
+
+
+def _nothing() -> None:
+    pass
+
+
+def _on_this_worker(model: LoadedModel, call: Call, values: Values, profile: Profile) -> Values | None:
+    """A tiny link of a chain runs where its fence signalled, as long as nothing else waits for the CPU."""
+    run, lane = model.run_inline, model.runtime.cpu.lane
+    if run is None or not this_thread.is_worker or lane.queue.size or model.batcher is not None:
+        return None
+    began = perf_counter()
+    if began >= call.deadline:
+        return None
+    try:
+        results = run(values)
+    except Exception:  # It fails again as a job, which is where it gets its error and its attempt.
+        return None
+    call.account.driver_time = seconds = perf_counter() - began
+    call.record(0, lane.name, ResultCode.NO_ERROR)
+    profile.observe_inline(seconds)
+    lane.tally.succeeded(seconds)
+    return results
+
+
+def _log(model: LoadedModel, call: Call, error: AionnError | None) -> None:
+    account = call.account
+    fields = {
+        "model": model.graph.name,
+        "queued_time": account.queued_time,
+        "driver_time": account.driver_time,
+    }
+    if error is None:
+        log.emit(logging.DEBUG, "run.finished", call.context, **fields)
+    else:
+        log.emit(logging.DEBUG, "run.failed", call.context, code=error.code.name, error=str(error), **fields)

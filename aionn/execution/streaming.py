@@ -1,0 +1,108 @@
+"""`CompiledModel.map`: many calls at once, with their results in order."""
+
+from __future__ import annotations
+
+import contextvars
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from aionn import loops
+from aionn.errors import AionnError, BadDataError
+from aionn.execution import executor
+from aionn.execution.call import Call, Options
+from aionn.execution.dispatch import Dispatcher
+from aionn.inputs import name_arguments
+from aionn.report import Outputs
+from aionn.signals import Fiber, Signal, ended, first_of
+
+
+def stream(
+    dispatcher: Dispatcher, items: Any, options: Options, concurrency: int, return_errors: bool
+) -> AsyncGenerator[Any, None]:
+    if isinstance(items, Mapping | str) or not isinstance(items, Iterable | AsyncIterable):
+        raise BadDataError(
+            f"map takes an iterable with the inputs of one call in each item, not {items!r:.60}"
+        )
+    dispatcher.loaded.check_usable()
+    return _Stream(dispatcher, options, concurrency).results(items, return_errors)
+
+
+class _Stream:
+    """A task of its own reads the source, so that a slow source does not hold back finished results."""
+
+    def __init__(self, dispatcher: Dispatcher, options: Options, concurrency: int) -> None:
+        self._dispatcher = dispatcher
+        self._options = options
+        self._concurrency = concurrency
+        self._window: deque[tuple[Call, Signal[Outputs]]] = deque()
+        self._arrived: Signal[None] = Signal()
+        self._freed: Signal[None] = Signal()
+
+    async def results(self, items: Any, return_errors: bool) -> AsyncGenerator[Any, None]:
+        window, stop = self._window, Signal[None]()
+        feeding = loops.TaskStarter().start(lambda: self._feed(items), contextvars.copy_context(), stop)
+        try:
+            while window or not feeding.done:
+                if not window:
+                    self._arrived = Signal()
+                    await loops.wait(first_of(self._arrived, feeding))
+                    continue
+                finished = window[0][1]
+                await loops.wait(finished)
+                window.popleft()
+                self._freed.settle()
+                yield finished.error if return_errors and finished.error is not None else finished.result()
+            # The source's own error comes after the results of all that it gave.
+            feeding.result()
+        finally:
+            self._concurrency = 0
+            stop.settle()
+            for call, _ in reversed(window):
+                call.cancel()
+            await loops.wait_to_the_end(Fiber(_all_ended([feeding, *(finished for _, finished in window)])))
+
+    async def _feed(self, items: Any) -> None:
+        if isinstance(items, AsyncIterable):
+            async for item in items:
+                await self._begin(item)
+        else:
+            for item in items:
+                await self._begin(item)
+
+    async def _begin(self, item: Any) -> None:
+        """Start a call for `item`, and return when there is room for the next."""
+        if self._concurrency:
+            call, finished = Call(self._options), Signal[Outputs]()
+            try:
+                executor.start(
+                    self._dispatcher.loaded,
+                    call,
+                    self._dispatcher.bind(self._inputs_of(item), None),
+                    finished,
+                )
+            except AionnError as error:
+                finished.settle(error=error)
+            self._window.append((call, finished))
+            self._arrived.settle()
+        while len(self._window) >= self._concurrency:
+            self._freed = Signal()
+            await loops.wait(self._freed)
+
+    def _inputs_of(self, item: Any) -> dict[str, Any]:
+        if not isinstance(item, Mapping):
+            item = name_arguments(
+                self._dispatcher.loaded.graph.inputs, item if type(item) is tuple else (item,), {}
+            )
+        # A source may fill one buffer again and again, while the call for its last content still waits.
+        return {
+            name: value.copy() if isinstance(value, np.ndarray | list) else value
+            for name, value in item.items()
+        }
+
+
+async def _all_ended(signals: list[Signal[Any]]) -> None:
+    for signal in signals:
+        await ended(signal)

@@ -1,0 +1,64 @@
+"""What runs have cost, by the size of their inputs."""
+
+from __future__ import annotations
+
+_SAMPLES_TO_TRUST = 2
+_WEIGHT = 0.2
+
+
+def size_class(elements: int) -> int:
+    """Two classes to each doubling."""
+    return (elements * elements).bit_length()
+
+
+class _Rate:
+    """Seconds for each element."""
+
+    __slots__ = ("least", "samples", "usual")
+
+    def __init__(self, rate: float) -> None:
+        self.least = self.usual = rate
+        self.samples = 0
+
+
+class Costs:
+    """Takes no lock: a race loses one sample."""
+
+    def __init__(self) -> None:
+        self._rates: dict[int, _Rate] = {}
+
+    def observe(self, elements: int, seconds: float) -> None:
+        sample = seconds / (elements or 1)
+        known = self._rates.get(size_class(elements))
+        if known is None:
+            known = self._rates[size_class(elements)] = _Rate(sample)
+        # A cold first run is forgotten at once, and a run that waited for the GIL counts for little.
+        if sample < known.usual / 2:
+            known.usual = sample
+        else:
+            known.usual += _WEIGHT * (min(sample, 3 * known.usual) - known.usual)
+        if sample < known.least:
+            known.least = sample
+        known.samples += 1
+
+    def measured(self, elements: int) -> tuple[float, float] | None:
+        """The least and the usual seconds, if inputs of about this size have run often enough."""
+        known = self._rates.get(size_class(elements))
+        if known is None or known.samples < _SAMPLES_TO_TRUST:
+            return None
+        return known.least * (elements or 1), known.usual * (elements or 1)
+
+    def guess(self, elements: int) -> float | None:
+        """Seconds, in proportion to the nearest size that has run."""
+        rates, wanted = self._rates.copy(), size_class(elements)
+        if not rates:
+            return None
+        return rates[min(rates, key=lambda known: abs(known - wanted))].usual * elements
+
+    def rates(self) -> dict[int, float]:
+        """The usual seconds for each element, by size class."""
+        return {
+            size: known.usual
+            for size, known in self._rates.copy().items()
+            if known.samples >= _SAMPLES_TO_TRUST
+        }
