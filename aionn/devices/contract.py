@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import math
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -119,8 +120,17 @@ class Device(abc.ABC):
     workers: int = 1
     """How many runs the device takes at once."""
 
-    speed: float = 2.0
-    """How many times faster than the CPU it computes. Only a faster device is chosen automatically."""
+    speed: float | None = 2.0
+    """How many times faster than the CPU it computes, or None to have that measured on each model.
+
+    Only a faster device is chosen automatically.
+    """
+
+    description: str = ""
+    """What it is, for `aionn devices`: the runtime, its version and the hardware. Set by `open`."""
+
+    version: str | None = None
+    """All that decides what it compiles: runtime version, hardware, options. None means never cache."""
 
     handoff_seconds: float = 0.0
     """What it costs to start a step there, whatever its size."""
@@ -155,6 +165,17 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def prepare(self, graph: Graph) -> Program:
         """Compile `graph`: nodes that it supports, and perhaps `Constant`s. Other programs may be running."""
+
+    def prepare_and_save(self, graph: Graph, path: Path) -> Program:
+        """Like `prepare`, and also write the compiled form to the new file `path`, if it has one."""
+        return self.prepare(graph)
+
+    def restore(self, graph: Graph, path: Path) -> Program:
+        """Make the program from what `prepare_and_save` wrote for the same graph and `version`.
+
+        The engine has checked that the file is whole. If this raises, the graph is compiled again.
+        """
+        return self.prepare(graph)
 
     def allocate(self, dtype: np.dtype[Any], shape: tuple[int | None, ...] | None) -> DeviceTensor | None:
         """Make device memory, or return None if it has none. None in `shape` is an unknown dimension."""

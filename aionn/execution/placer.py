@@ -273,7 +273,7 @@ def _candidate(device: OpenDevice, rank: int, deaths: list[DeadObjectError]) -> 
             raise
 
     return Candidate(
-        device.name, supports, driver.speed, driver.handoff_seconds, driver.bytes_per_second, rank
+        device.name, supports, driver.speed or 1.0, driver.handoff_seconds, driver.bytes_per_second, rank
     )
 
 
