@@ -25,7 +25,7 @@ from aionn.execution.reusable import Burst, Execution
 from aionn.memory.memory import Memory
 from aionn.model import CompiledModel
 from aionn.planning import Plan, Step
-from aionn.report import Attempt, Outputs, Report
+from aionn.report import Attempt, Measurement, Outputs, Report
 from aionn.scheduling.queue import Priority
 from aionn.tensors import TensorSpec
 from aionn.usage import Latency, Stats, Usage
@@ -48,6 +48,7 @@ __all__ = [
     "Event",
     "Execution",
     "Latency",
+    "Measurement",
     "Memory",
     "MissedDeadlineError",
     "OpFailedError",

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,11 +15,14 @@ from aionn.devices.registry import DeviceInfo, survey
 from aionn.errors import BadDataError, BadStateError
 from aionn.execution import allocation
 from aionn.execution.batching.settings import Batching, check_batching
+from aionn.execution.cache import check_cache_dir
 from aionn.execution.call import check_count, check_priority, check_seconds
 from aionn.execution.dispatch import Dispatcher
 from aionn.execution.loaded import models_of
-from aionn.execution.loading import Loading, Progress, Request, start_download
+from aionn.execution.loading import Loading, Progress, start_download
+from aionn.execution.placing import Request
 from aionn.execution.runtime import CustomOp, Runtime
+from aionn.execution.tracing import Trace
 from aionn.graph import ModelSource
 from aionn.memory.memory import Memory
 from aionn.model import CompiledModel
@@ -78,11 +82,18 @@ class Engine:
             devices=_by_name(
                 (
                     lane.name,
-                    lane.tally.usage(queued=lane.pending, running=len(lane.running), counts_calls=False),
+                    lane.tally.usage(queued=lane.pending, running=len(lane.running)),
                 )
                 for lane in lanes
             ),
         )
+
+    def trace(self, path: str | os.PathLike[str]) -> Trace:
+        """`async with engine.trace("trace.json"):` records a timeline that Perfetto opens.
+
+        It shows queueing, steps, fences, retries and fallbacks of the calls that begin and end inside.
+        """
+        return Trace(self._runtime, path)
 
     def register_op(self, op_type: str, function: Callable[..., Any], *, domain: str = "") -> None:
         """Compute nodes of this type with `function(*inputs, **attributes)`, in models loaded from now on.
@@ -109,6 +120,8 @@ class Engine:
         fallback: bool | None = None,
         batch: bool | Batching | None = None,
         priority: Priority = Priority.MEDIUM,
+        cache_dir: str | os.PathLike[str] | None = None,
+        samples: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
     ) -> CompiledModel:
         """Read a model and prepare it on this engine. See `aionn.load`."""
         check_priority(priority)
@@ -130,6 +143,8 @@ class Engine:
             explicit,
             not explicit if fallback is None else fallback,
             check_batching(batch),
+            check_cache_dir(cache_dir),
+            samples,
         )
         loading = Loading(self._runtime, request)
         try:
@@ -216,16 +231,25 @@ async def load(
     fallback: bool | None = None,
     batch: bool | Batching | None = None,
     priority: Priority = Priority.MEDIUM,
+    cache_dir: str | os.PathLike[str] | None = None,
+    samples: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
 ) -> CompiledModel:
     """Read a model and prepare it on the default engine.
 
     `source` is a path, bytes, an `onnx.ModelProto`, an `onnx_ir.Model` or "hf://owner/repo/path".
     With `devices` the model runs only there, unless `fallback` is true; without, it is placed
     automatically and may fall back to the CPU. With `batch`, calls that wait together share a run.
-    `priority` is the default for its calls.
+    `priority` is the default for its calls. `cache_dir` keeps compiled models and measurements between
+    runs. `samples` are typical inputs, on which several candidate devices are timed and checked.
     """
     return await _default_engine().load(
-        source, devices=devices, fallback=fallback, batch=batch, priority=priority
+        source,
+        devices=devices,
+        fallback=fallback,
+        batch=batch,
+        priority=priority,
+        cache_dir=cache_dir,
+        samples=samples,
     )
 
 

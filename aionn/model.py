@@ -14,7 +14,7 @@ from aionn.execution.streaming import stream
 from aionn.inputs import name_arguments
 from aionn.inputs.samples import make_up_inputs
 from aionn.planning import Plan
-from aionn.report import Outputs
+from aionn.report import Measurement, Outputs
 from aionn.scheduling.queue import Priority
 from aionn.tensors import TensorSpec
 from aionn.usage import Usage
@@ -112,6 +112,7 @@ class CompiledModel:
         if concurrency is None:
             guard, workers = self._loaded.guard, max(d.lane.workers for d in self._loaded.devices.values())
             concurrency = 2 * workers * (guard.settings.max_size if guard and guard.status.enabled else 2)
+            concurrency = max(1, min(concurrency, self._loaded.runtime.cpu.lane.max_pending))
         options = self._dispatcher.options(timeout, priority, loop_timeout)
         return stream(
             self._dispatcher, items, options, check_count("concurrency", concurrency, least=1), return_errors
@@ -133,6 +134,15 @@ class CompiledModel:
             inputs = made_up.result()
         for _ in range(_WARM_UP_RUNS):
             await self.run(inputs)
+
+    async def measured(self) -> tuple[Measurement, ...]:
+        """Wait until the candidate devices have been timed on this model, and tell how each plan fared.
+
+        Calls need not wait for this: `plan` serves them meanwhile, and changes if a faster one is found.
+        """
+        self._loaded.check_usable()
+        await loops.wait(self._loaded.measured)
+        return self._loaded.measured.result()
 
     def stats(self) -> Usage:
         """This model's part of `Engine.stats`."""

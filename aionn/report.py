@@ -34,6 +34,17 @@ class Report:
     total_time: float = 0.0
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Measurement:
+    """One plan that automatic placement tried. `note` says why it has no time, if it has none."""
+
+    devices: tuple[str, ...]
+    steps: int
+    seconds: float | None = None
+    chosen: bool = False
+    note: str | None = None
+
+
 class Outputs(Mapping[str, Any]):
     """A model's results by name, in the model's order."""
 

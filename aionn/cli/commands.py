@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import anyio
@@ -12,6 +13,7 @@ import typer
 import aionn
 from aionn.cli import views
 from aionn.cli.bench import Measurement, measure
+from aionn.cli.compare import Comparison, compare_devices, devices_to_compare
 from aionn.cli.files import check_destinations, named_paths, save_output
 from aionn.cli.loading import InputOptions, Inputs, LoadedModel, ModelOptions, open_model, working
 
@@ -108,6 +110,7 @@ def run(
 @app.command()
 def inspect(
     model: Model,
+    draw: Annotated[Path | None, typer.Option(metavar="FILE.svg", help="Draw the plan as a picture.")] = None,
     device: Devices = None,
     fallback: Fallback = None,
     threads: Threads = None,
@@ -119,7 +122,15 @@ def inspect(
         async with open_model(ModelOptions(model, device or None, fallback, threads)) as loaded:
             return loaded
 
-    views.show_model(anyio.run(load), as_json=as_json)
+    loaded = anyio.run(load)
+    if draw is not None:
+        if draw.suffix.lower() != ".svg":
+            raise aionn.BadDataError(f"--draw writes SVG, so its file must end in .svg, not {draw.name!r}")
+        try:
+            draw.write_text(loaded.model.plan.to_svg(), encoding="utf-8")
+        except OSError as error:
+            raise aionn.BadDataError(f"cannot write {str(draw)!r}: {error.strerror}") from error
+    views.show_model(loaded, as_json=as_json)
 
 
 @app.command()
@@ -133,6 +144,9 @@ def bench(
         float,
         typer.Option("--seconds", metavar="SECONDS", callback=_positive_time, help="Time for each row."),
     ] = 3.0,
+    compare: Annotated[
+        bool, typer.Option(help="Also time each device: those given, or all that are present.")
+    ] = True,
     dim: Dimensions = None,
     seed: Seed = 0,
     device: Devices = None,
@@ -141,15 +155,18 @@ def bench(
     timeout: Timeout = None,
     as_json: Json = False,
 ) -> None:
-    """Measure latency and throughput, for one caller and for many."""
+    """Measure latency and throughput, for one caller and for many, and compare the devices."""
     input_options = InputOptions(files or (), dim or (), seed)
+    options = ModelOptions(model, device or None, fallback, threads)
 
-    async def measure_all() -> tuple[LoadedModel, Inputs, list[Measurement]]:
-        async with open_model(ModelOptions(model, device or None, fallback, threads)) as loaded:
+    async def measure_all() -> tuple[LoadedModel, Inputs, list[Measurement], list[Comparison]]:
+        async with open_model(options) as loaded:
             inputs = input_options.complete(loaded.model.inputs)
             call = partial(loaded.model.run, inputs.values, timeout=timeout)
             with inputs.explaining_refusal():
-                return loaded, inputs, [await measure(call, count, seconds) for count in sorted({1, callers})]
+                results = [await measure(call, count, seconds) for count in sorted({1, callers})]
+        names = await devices_to_compare(options) if compare else []
+        return loaded, inputs, results, await compare_devices(options, names, inputs.values, seconds, timeout)
 
     views.show_bench(*anyio.run(measure_all), as_json=as_json)
 

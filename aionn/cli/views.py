@@ -8,6 +8,7 @@ from typing import Any
 
 import aionn
 from aionn.cli.bench import Measurement
+from aionn.cli.compare import Comparison
 from aionn.cli.loading import Inputs, LoadedModel
 from aionn.cli.terminal import duration, print_json, print_lines, print_table
 from aionn.cli.values import dtype_name, jsonable, preview, range_text, type_json, type_text
@@ -46,7 +47,7 @@ def show_model(loaded: LoadedModel, *, as_json: bool) -> None:
                 name: _spec_json(spec) | {"required": spec.required} for name, spec in model.inputs.items()
             },
             "outputs": {name: _spec_json(spec) for name, spec in model.outputs.items()},
-            "plan": {"steps": [{"device": step.device} for step in model.plan.steps]},
+            "plan": model.plan.to_dict(),
         }
         print_json(_model_json(loaded) | details)
         return
@@ -58,9 +59,20 @@ def show_model(loaded: LoadedModel, *, as_json: bool) -> None:
     print_lines(f"{model.plan}\n\n{_loaded_text(loaded)}")
 
 
-def show_bench(loaded: LoadedModel, inputs: Inputs, results: Sequence[Measurement], *, as_json: bool) -> None:
+def show_bench(
+    loaded: LoadedModel,
+    inputs: Inputs,
+    results: Sequence[Measurement],
+    compared: Sequence[Comparison],
+    *,
+    as_json: bool,
+) -> None:
     if as_json:
-        details = {"inputs": _inputs_json(inputs), "results": [asdict(result) for result in results]}
+        details = {
+            "inputs": _inputs_json(inputs),
+            "results": [asdict(result) for result in results],
+            "devices": [asdict(row) for row in compared],
+        }
         print_json(_model_json(loaded) | details)
         return
     _print_inputs(inputs)
@@ -73,6 +85,21 @@ def show_bench(loaded: LoadedModel, inputs: Inputs, results: Sequence[Measuremen
     print_lines(f"{_loaded_text(loaded)} Devices: {devices}. Threads: {loaded.threads}.")
     if fell_back := sum(result.fell_back for result in results):
         print_lines(f"Calls that fell back to the CPU: {fell_back:,}.")
+    if compared:
+        print_table(("Device", "Nodes on it", "Steps", "Load", "p50", "Note"), map(_comparison_row, compared))
+
+
+def _comparison_row(row: Comparison) -> tuple[str, ...]:
+    if row.latency is None or row.load_time is None:
+        return row.device, "", "", "", "", row.note
+    return (
+        row.device,
+        f"{row.node_share:.0%}",
+        str(row.steps),
+        duration(row.load_time),
+        duration(row.latency),
+        row.note,
+    )
 
 
 def show_devices(devices: Sequence[aionn.DeviceInfo], *, as_json: bool) -> None:

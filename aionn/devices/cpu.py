@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import platform
 import threading
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from aionn import process
 from aionn.devices.contract import Device, Program, RunContext
@@ -15,6 +19,7 @@ from aionn.devices.ort_runtime import QUIET, load_error, ort, run_error
 from aionn.devices.ort_values import make_runner
 from aionn.errors import AionnError
 from aionn.graph import Graph
+from aionn.graph.weights import OWN_BLOB
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -29,7 +34,9 @@ _PATIENCE = 0.1
 # It holds the weights a second time, so a model above this share of the memory does without.
 _MEMORY_SHARE = 1 / 16
 # This one drops an Expand to a size of 0, which changes the result's shape.
-_UNSOUND_OPTIMIZERS = ["ExpandElimination"]
+UNSOUND_OPTIMIZERS = ["ExpandElimination"]
+_SAVED_BYTES_A_NODE = 50_000
+_VECTOR_EXTENSIONS = np.show_config(mode="dicts")["SIMD Extensions"]
 
 
 class CpuDevice(Device):
@@ -39,12 +46,25 @@ class CpuDevice(Device):
 
     def __init__(self, threads: int) -> None:
         self.workers = threads
+        self.description = f"ONNX Runtime {ort.__version__}, {threads} threads"
+        # The optimised graph has layouts for this processor's vector width.
+        self.version = f"{ort.__version__} {platform.machine()} {_VECTOR_EXTENSIONS} {UNSOUND_OPTIMIZERS}"
 
     def supports(self, node: ir.Node) -> bool:
         return CpuSupport().supports(node)
 
     def prepare(self, graph: Graph) -> CpuProgram:
         return CpuProgram(graph, self.workers)
+
+    def prepare_and_save(self, graph: Graph, path: Path) -> CpuProgram:
+        # What is saved is the optimised graph. Where weights outweigh nodes, checking and reading
+        # that would take longer than optimising again.
+        worth_it = graph.weight_bytes <= _SAVED_BYTES_A_NODE * len(graph._skeleton.graph.node) + (1 << 20)
+        stands_alone = graph._blobs.keys() <= {OWN_BLOB}
+        return CpuProgram(graph, self.workers, save_to=path if worth_it and stands_alone else None)
+
+    def restore(self, graph: Graph, path: Path) -> CpuProgram:
+        return CpuProgram(graph, self.workers, saved=path)
 
 
 class CpuProgram(Program):
@@ -54,7 +74,9 @@ class CpuProgram(Program):
     built in the background, and only if runs keep asking for it.
     """
 
-    def __init__(self, graph: Graph, threads: int) -> None:
+    def __init__(
+        self, graph: Graph, threads: int, *, save_to: Path | None = None, saved: Path | None = None
+    ) -> None:
         self._graph = graph
         self._threads = threads
         self._quiet = _run_options()
@@ -67,7 +89,14 @@ class CpuProgram(Program):
         self._runners: dict[bool, Runner] = {}
         process.watch(self)
         pooled = threads > 1 and graph.weight_bytes >= _POOL_WORTHY_BYTES
-        self._first = self._runners[pooled] = self._build(pooled, graph.open())
+        options = ort.SessionOptions()
+        if save_to is not None:
+            options.optimized_model_filepath = str(save_to)
+            options.add_session_config_entry("session.save_model_format", "ONNX")
+        if saved is not None:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        source = graph.open() if saved is None else contextlib.nullcontext(str(saved))
+        self._first = self._runners[pooled] = self._build(pooled, source, options)
 
     def run(self, inputs: Mapping[str, Any], context: RunContext) -> dict[str, Any]:
         # Fresh options for each run, because the terminate flag stays set.
@@ -127,11 +156,13 @@ class CpuProgram(Program):
         if self._graph.weight_bytes <= process.usable_memory() * _MEMORY_SHARE:
             # The first session goes on serving if the file has changed or memory is short.
             with contextlib.suppress(AionnError, OSError):
-                self._runners[pooled] = self._build(pooled, self._graph._open_lean())
+                self._runners[pooled] = self._build(pooled, self._graph._open_lean(), ort.SessionOptions())
                 process.return_free_memory()
 
-    def _build(self, pooled: bool, source: contextlib.AbstractContextManager[str | bytes]) -> Runner:
-        options = self._building = ort.SessionOptions()
+    def _build(
+        self, pooled: bool, source: contextlib.AbstractContextManager[str | bytes], options: Any
+    ) -> Runner:
+        self._building = options
         options.set_load_cancellation_flag(self._closed)
         options.log_severity_level = QUIET
         options.intra_op_num_threads = self._threads if pooled else 1
@@ -145,7 +176,7 @@ class CpuProgram(Program):
                     options,
                     providers=["CPUExecutionProvider"],
                     enable_fallback=False,
-                    disabled_optimizers=_UNSOUND_OPTIMIZERS,
+                    disabled_optimizers=UNSOUND_OPTIMIZERS,
                 )
             except Exception as error:
                 raise load_error(error, self._graph.name) from error

@@ -143,6 +143,8 @@ class OnDevice:
             raise error from error.__cause__
         finally:
             seconds = perf_counter() - began
+            if account.spans is not None:
+                account.note("run", self.device.name, began, began + seconds, call.label(self.index), code)
             if code is not None:
                 account.driver_time += seconds
                 call.record(self.index, self.device.name, code)
@@ -152,7 +154,7 @@ class OnDevice:
                     tally.succeeded(seconds)
                     self._costs.observe(elements, seconds)
                     if account.batch_size > 1:
-                        tally.batches[account.batch_size] += 1
+                        tally.batched(account.batch_size, 1)
             if context.device_time is not None:
                 account.device_time = (account.device_time or 0.0) + context.device_time
             context._finish()

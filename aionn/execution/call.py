@@ -6,11 +6,13 @@ import contextlib
 import contextvars
 import math
 import numbers
+import threading
 from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any, TypeVar
 
 from aionn.errors import BadDataError, MissedDeadlineError, ResultCode, WorkCancelledError
+from aionn.execution.timeline import Span
 from aionn.memory.tensor import Resident, on_host
 from aionn.report import Attempt, Report
 from aionn.scheduling.lane import Lane
@@ -65,10 +67,13 @@ class Account:
         ready: When its dependencies had signalled.
         admitted: A full queue no longer turns it away.
         arrival: Its place in the line, once it has one.
+        seated: It has waited for a batch already.
+        spans: What it did and when, if anyone watches.
         threads: How many its last run could use.
     """
 
-    admitted = fenced = fell_back = False
+    admitted = at_fence = fenced = fell_back = seated = False
+    spans: list[Span] | None = None
     arrival: float | None = None
     ended: float | None = None
     queued_time = driver_time = 0.0
@@ -79,8 +84,24 @@ class Account:
         self.began = self.ready = perf_counter()
         self.attempts: list[tuple[int | None, str, ResultCode]] = []
 
+    def note(
+        self,
+        kind: Any,
+        device: str,
+        began: float,
+        ended: float,
+        step: int | None = None,
+        code: ResultCode | None = None,
+    ) -> None:
+        if self.spans is not None:
+            self.spans.append(
+                Span(kind, device, began, ended, step, code, threading.get_ident(), self.batch_size)
+            )
+
     def share(self, batch: Account) -> None:
         self.attempts = batch.attempts
+        if self.spans is not None and batch.spans is not None:
+            self.spans += batch.spans
         self.batch_size = batch.batch_size
         self.fell_back = batch.fell_back
         self.queued_time += batch.queued_time
@@ -233,6 +254,8 @@ class Call:
             return await job
         finally:
             account.queued_time += job.left_queue_at - job.queued_at
+            if account.spans is not None:
+                account.note("queue", lane.name, job.queued_at, job.left_queue_at)
             self.stopped.unsubscribe(drop)
 
     def refuse_if_late(self, lane: Lane, wait: float, run: float) -> None:

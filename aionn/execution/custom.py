@@ -95,6 +95,7 @@ class OnLoop:
         finally:
             call.account.driver_time += perf_counter() - began
             call.record(self.index, self.device.name, code)
+            call.account.note("run", self.device.name, began, perf_counter(), call.label(self.index), code)
 
 
 def _plain(value: Any) -> Any:

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import _thread
-import logging
+import threading
 import weakref
+from contextvars import copy_context
 from functools import partial
 from time import perf_counter
 from typing import Any
 
-from aionn import log, loops
+from aionn import loops
+from aionn.errors import ResultCode
 from aionn.execution import executor
 from aionn.execution.batching.batcher import Batcher
+from aionn.execution.batching.plain import board
 from aionn.execution.bindings import Bindings
 from aionn.execution.call import Call, Options
 from aionn.execution.loaded import LoadedModel
 from aionn.execution.profiles import Profile, inline_report, signature
+from aionn.execution.timeline import Finished, Span
+from aionn.execution.watchers import is_watched, publish
 from aionn.loops import TURN_BUDGET, this_thread
 from aionn.report import Outputs
 from aionn.scheduling.queue import Priority
@@ -78,6 +83,11 @@ class Dispatcher:
                 may_run = await loops.next_turn() and perf_counter() < call.deadline
             if may_run and (result := self._run_inline(inputs, profile)) is not None:
                 return result
+        if loaded.batcher is not None and profile is not None and outputs is None and call is None:
+            seat = board(loaded, inputs, profile, options)
+            if seat is not None:
+                await loops.wait_to_the_end(seat, seat.cancel)
+                return seat.result()
         call = call or Call(options)
         finished: Signal[Outputs] = Signal()
         executor.start(loaded, call, bindings or Bindings(loaded.graph, inputs, outputs, profile), finished)
@@ -111,8 +121,10 @@ class Dispatcher:
         profile.observe_inline(seconds)
         loaded.tally.succeeded(seconds)
         self._cpu_tally.succeeded(seconds)
-        if log.wants_debug():
-            log.emit(
-                logging.DEBUG, "run.finished", model=loaded.graph.name, queued_time=0.0, driver_time=seconds
+        if is_watched(loaded.runtime):
+            span = Span("run", "cpu", began, ended, 0, ResultCode.NO_ERROR, threading.get_ident())
+            publish(
+                loaded.runtime,
+                Finished(loaded.graph.name, copy_context(), began, inline_report(seconds), None, [span]),
             )
         return Outputs(values, partial(inline_report, seconds))

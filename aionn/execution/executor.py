@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from time import perf_counter
 
-from aionn import log
-from aionn.errors import AionnError, ResultCode, WorkCancelledError
+from aionn.errors import ResultCode, WorkCancelledError
 from aionn.execution.attempt import Values
 from aionn.execution.bindings import Bindings
 from aionn.execution.call import Call, TooLate
@@ -15,6 +13,8 @@ from aionn.execution.failures import explain
 from aionn.execution.fences import Dependencies
 from aionn.execution.loaded import LoadedModel
 from aionn.execution.profiles import Profile
+from aionn.execution.timeline import Finished
+from aionn.execution.watchers import is_watched, publish
 from aionn.report import Outputs
 from aionn.scheduling.lane import QueueFull, this_thread
 from aionn.signals import Fiber, Signal
@@ -44,8 +44,11 @@ async def _execute(
     timer = outputs = error = None
     values: Values = {}
     profile = bindings.profile
+    if is_watched(runtime):
+        account.spans = []
     try:
-        model.check_usable()
+        if not account.seated:
+            model.check_usable()
         if call.deadline < math.inf:
             timer = runtime.clock.call_at(call.deadline, call.expire)
         if dependencies is not None:
@@ -53,11 +56,14 @@ async def _execute(
             if (gate := dependencies.gate(call.stopped)) is not None:
                 # It was accepted when it began to wait, so a full queue does not turn it away now.
                 account.admitted = True
+                account.at_fence = True
                 await gate
+                account.at_fence = False
                 if not this_thread.is_worker:
                     # What follows may be a chain of any length, and this may be an event loop.
                     await runtime.relay.call(_nothing)
                 account.ready = perf_counter()
+                account.note("fence", "", account.began, account.ready)
                 if runtime.refusal is not None:  # Its dependency may have been stopped first.
                     call.cancel("the engine was closed")
             if call.stopped.done:
@@ -76,10 +82,12 @@ async def _execute(
         results = None
         if dependencies is not None and profile.tiny and not call.has_residents:
             results = _on_this_worker(model, call, values, profile)
-        if results is None and model.batcher is not None and model.may_batch(call):
-            seat = model.batcher.seat(call, values, profile)
+        if results is None and (batcher := model.batcher) is not None and model.may_batch(call):
+            seat = batcher.seat(call, values, profile)
             results = None if seat is None else await seat
         if results is None:
+            if account.seated:
+                call.raise_if_stopped()
             results = await model.run(call, values, bindings.buffers)
             model.observe(profile, account.driver_time)
         if call.stopped.done:
@@ -107,8 +115,13 @@ async def _execute(
             bindings.mark_outputs(initialized=error is None)
         if account.fell_back:
             model.tally.fallbacks += 1
-        if log.wants_debug():
-            _log(model, call, error)
+        if account.spans is not None:
+            publish(
+                runtime,
+                Finished(
+                    model.graph.name, call.context, account.began, account.report(), error, account.spans
+                ),
+            )
         call.stopped.forget_subscribers()
         del model.running[call]
         finished.settle(outputs, error)
@@ -132,19 +145,7 @@ def _on_this_worker(model: LoadedModel, call: Call, values: Values, profile: Pro
         return None
     call.account.driver_time = seconds = perf_counter() - began
     call.record(0, lane.name, ResultCode.NO_ERROR)
+    call.account.note("run", lane.name, began, began + seconds, 0, ResultCode.NO_ERROR)
     profile.observe_inline(seconds)
     lane.tally.succeeded(seconds)
     return results
-
-
-def _log(model: LoadedModel, call: Call, error: AionnError | None) -> None:
-    account = call.account
-    fields = {
-        "model": model.graph.name,
-        "queued_time": account.queued_time,
-        "driver_time": account.driver_time,
-    }
-    if error is None:
-        log.emit(logging.DEBUG, "run.finished", call.context, **fields)
-    else:
-        log.emit(logging.DEBUG, "run.failed", call.context, code=error.code.name, error=str(error), **fields)

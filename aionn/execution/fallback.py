@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping
+from time import perf_counter
 from typing import Any, Protocol
 
 from aionn import log
@@ -77,6 +78,8 @@ class Fallback:
         `health` is that device's, if it is to blame. It is not when the CPU refuses the data too.
         """
         step, device = where
+        now = perf_counter()
+        call.account.note("fallback", device, now, now, step, cause.code)
         log.emit(
             logging.WARNING,
             "fallback",

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
-from aionn import process
 from aionn.devices.cpu import CpuProgram
 from aionn.errors import BadStateError
 from aionn.execution.attempt import OnDevice, Values
@@ -13,15 +12,22 @@ from aionn.execution.batching.batcher import Batcher
 from aionn.execution.batching.guard import Guard
 from aionn.execution.call import Call
 from aionn.execution.compound import SimplePlan
-from aionn.execution.fallback import NeedsFullFallback
+from aionn.execution.fallback import NeedsFullFallback, Runnable
 from aionn.execution.placer import Placer, Prepared
 from aionn.execution.profiles import Profile, Profiles
 from aionn.execution.runtime import FORKED, OpenDevice, Runtime
 from aionn.graph import Graph
 from aionn.planning import Plan
+from aionn.report import Measurement
 from aionn.signals import Fiber, Signal, ended
 from aionn.tensors import TensorSpec
 from aionn.usage import Tally, Usage
+
+
+class Stoppable(Protocol):
+    """A call, or one that waits for a batch without having begun."""
+
+    def cancel(self, why: str) -> None: ...
 
 
 def plans_within(plan: Plan) -> Iterator[Plan]:
@@ -54,35 +60,61 @@ class LoadedModel:
     ) -> None:
         self.runtime = runtime
         self.graph = graph
-        self.plan = plan = prepared.plan
         self.explicit = explicit
-        by_name = {
-            device.name: device for device in (runtime.reference, *offered, *placer.quarantine.devices)
-        }
-        steps = [step for inner in plans_within(plan) for step in inner.steps]
-        self.devices = {step.device: by_name.get(step.device, runtime.cpu) for step in steps}
-        self.can_fence = not any(value.dynamic for inner in plans_within(plan) for value in inner.temporaries)
-        self.takes_own_runs = not any(
-            device.driver._runs_only_for_callers for device in self.devices.values()
-        )
+        self.guard = guard
         self.profiles = Profiles()
         self.tally = Tally()
-        self.running: dict[Call, Signal[Any]] = {}
-        self.run_inline = self._inline_runner(prepared)
-        self.guard = guard
-        self.batcher = None
-        if guard is not None and guard.status.enabled:
-            first = self.devices[plan.steps[0].device]
-            self.batcher = Batcher(
-                guard, first.lane, placer.share(first), self.tally, self.run, self._run_singly
-            )
-        self._placer = placer
-        self._prepared: Prepared | None = prepared
-        self._later_lanes = [] if plan.simple else list({device.lane for device in self.devices.values()})
+        self.running: dict[Stoppable, Signal[Any]] = {}
+        # Work of the engine's own, which no caller waits for.
+        self.chores: dict[Call, Signal[Any]] = {}
+        self.measured: Signal[tuple[Measurement, ...]] = Signal()
+        self._offered = offered
         self._may_fall_back = may_fall_back
-        self._full_fallback = placer.fallback(graph)
         self._refusal: str | None = None
         self._closing: dict[None, Signal[None]] = {}
+        self._adopt(placer, prepared)
+
+    def _adopt(self, placer: Placer, prepared: Prepared) -> None:
+        runtime = self.runtime
+        by_name = {d.name: d for d in (runtime.reference, *self._offered, *placer.quarantine.devices)}
+        plans = list(plans_within(prepared.plan))
+        devices = {
+            step.device: by_name.get(step.device, runtime.cpu) for plan in plans for step in plan.steps
+        }
+        # One attribute, because other threads look a step's device up while a plan takes over.
+        self.placed = prepared.plan, devices
+        self.can_fence = not any(value.dynamic for plan in plans for value in plan.temporaries)
+        self.takes_own_runs = not any(device.driver._runs_only_for_callers for device in devices.values())
+        self.run_inline = self._inline_runner(prepared)
+        self._placer = placer
+        self._prepared: Prepared | None = prepared
+        self._later_lanes = [] if prepared.plan.simple else list({device.lane for device in devices.values()})
+        self._full_fallback = placer.fallback(self.graph)
+        batcher = None
+        if self.guard is not None and self.guard.status.enabled:
+            lanes = {device.lane: placer.share(device) for device in devices.values()}
+            batcher = Batcher(self.guard, lanes, self.tally, self.run, self._run_singly)
+        self.batcher = batcher
+
+    @property
+    def plan(self) -> Plan:
+        return self.placed[0]
+
+    @property
+    def devices(self) -> Mapping[str, OpenDevice]:
+        """By the name in each step, with the CPU for those that the engine interprets."""
+        return self.placed[1]
+
+    async def switch(self, placer: Placer, prepared: Prepared) -> None:
+        """Give new calls to another plan, and wait for those that may still use the old one."""
+        self._adopt(placer, prepared)
+        self.profiles.clear()
+        for call, finished in self.running.copy().items():
+            if not (isinstance(call, Call) and call.account.at_fence):
+                await ended(finished)
+
+    async def on_hosts(self, call: Call) -> Runnable:
+        return await self._full_fallback.plan(call)
 
     def check_usable(self) -> None:
         if refusal := self.runtime.refusal or self._refusal:
@@ -91,15 +123,17 @@ class LoadedModel:
     def devices_of(self, role: TensorSpec) -> set[OpenDevice]:
         """Where an input is read or an output is written, with `cpu` for all that the host does."""
         is_input = role is self.graph.inputs.get(role.name)
+        plan, by_name = self.placed
         devices = [
-            self.devices[step.device]
-            for step in self.plan.steps
-            if self.plan.simple or role.name in (step.inputs if is_input else step.outputs)
+            by_name[step.device]
+            for step in plan.steps
+            if plan.simple or role.name in (step.inputs if is_input else step.outputs)
         ]
         return {self.runtime.cpu if self.runtime.is_host(device) else device for device in devices}
 
     def may_batch(self, call: Call) -> bool:
-        return not call.has_residents and not (self.graph.has_loop and call.options.loop_timeout is not None)
+        has_loop_limit = self.graph.has_loop and call.options.loop_timeout is not None
+        return not (call.account.seated or call.has_residents or has_loop_limit)
 
     async def run(self, call: Call, values: Values, targets: Mapping[str, Any] = {}) -> Values:
         assert self._prepared is not None
@@ -125,12 +159,12 @@ class LoadedModel:
         if self.batcher is not None:
             queued += self.batcher.beyond_tickets
         self.tally.preemptions = sum(share.preemptions for share in shares)
-        return self.tally.usage(queued=queued, running=len(self.running) - queued, counts_calls=True)
+        return self.tally.usage(queued=queued, running=len(self.running) - queued)
 
     def stop(self, why: str) -> None:
         self.run_inline = None
         # Newest first, or a worker that is freed would start on the calls behind its own.
-        for call in reversed(self.running.copy()):
+        for call in reversed(self.chores | self.running):
             call.cancel(why)
 
     def close(self, why: str) -> Signal[None]:
@@ -158,20 +192,17 @@ class LoadedModel:
         if self.takes_own_runs:
             return await self.run(call, values)
         call.may_fall_back = False
-        return await (await self._full_fallback.plan(call)).run(call, values, {})
+        return await (await self.on_hosts(call)).run(call, values, {})
 
     async def _close(self, why: str) -> None:
         await self.runtime.background.call(lambda: self.stop(why))
-        for finished in self.running.copy().values():
+        for finished in (self.chores | self.running).values():
             await ended(finished)
-        for preparing in self._placer.preparing.copy():
-            await ended(preparing)
+        self.run_inline = self._prepared = None
+        del self._full_fallback
+        await self._placer.retire()
         await self.runtime.background.call(self._release)
 
     def _release(self) -> None:
-        self._placer.close()
-        self._prepared = None
-        del self._full_fallback
         self.graph.close()
         self.runtime.dismiss(self)
-        process.return_free_memory()

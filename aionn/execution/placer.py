@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from aionn import graph as graphs
+from aionn import process
 from aionn.devices.contract import Program
 from aionn.devices.cpu_support import doubts, max_opsets
 from aionn.errors import AionnError, BadDataError, DeadObjectError, OpFailedError, as_aionn_error
 from aionn.execution.attempt import OnDevice
+from aionn.execution.cache import Cache
 from aionn.execution.compound import CompoundPlan, SimplePlan, StepRunner
 from aionn.execution.control import Body, ControlStep
 from aionn.execution.custom import CustomNode, OnLoop
@@ -27,7 +29,7 @@ from aionn.graph import Graph
 from aionn.graph.nesting import nodes_within
 from aionn.planning import Candidate, Plan, Step, partition, whole_plan
 from aionn.scheduling.queue import Share
-from aionn.signals import Signal
+from aionn.signals import Signal, ended
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -40,7 +42,12 @@ Ranked = Sequence[tuple[OpenDevice, int]]
 class Placer:
     """Prepares all the plans of one model, at load and later, and owns their programs."""
 
-    def __init__(self, runtime: Runtime, model: str) -> None:
+    def __init__(
+        self, runtime: Runtime, model: str, cache: Cache | None, speeds: Mapping[str, float]
+    ) -> None:
+        """A device that declares no speed counts as the CPU's equal, unless `speeds` says otherwise."""
+        self._cache = cache
+        self._speeds = speeds
         self._runtime = runtime
         self._model = model
         self._ops = runtime.custom_ops.copy()
@@ -80,6 +87,16 @@ class Placer:
     def close(self) -> None:
         _close_all(self._programs)
         self.quarantine.close()
+        process.return_free_memory()
+
+    async def retire(self) -> None:
+        """Close, once no call uses its plans any more."""
+        for preparing in self.preparing.copy():
+            await ended(preparing)
+        await self._runtime.background.call(self.close)
+
+    def _speed(self, device: OpenDevice) -> float:
+        return device.driver.speed or self._speeds.get(device.name, 1.0)
 
     def _deferred(self, prepare: Callable[[], Prepared]) -> Deferred:
         def start() -> Signal[Prepared]:
@@ -117,7 +134,7 @@ class Placer:
             analysis = graphs.analyse(graph, keep=lambda *op: op in ops, max_opsets=max_opsets())
             plan = partition(
                 analysis,
-                [_candidate(device, rank, deaths) for device, rank in devices],
+                [_candidate(device, self._speed(device), rank, deaths) for device, rank in devices],
                 is_custom=lambda node: (node.domain, node.op_type) in ops,
             )
         except BadDataError as error:
@@ -132,7 +149,7 @@ class Placer:
     def _is_plain_cpu_work(self, graph: Graph, devices: Ranked) -> bool:
         """Whether the model can go to ONNX Runtime as it is, with no analysis at all."""
         runtime, skeleton = self._runtime, graph._skeleton
-        if devices[0][0] is not runtime.cpu or not all(runtime.is_host(device) for device, _ in devices):
+        if devices[0][0] is not runtime.cpu or any(self._speed(device) > 1 for device, _ in devices):
             return False
         if self._ops:
             tops = itertools.chain(skeleton.graph.node, *(function.node for function in skeleton.functions))
@@ -144,7 +161,8 @@ class Placer:
         return Health(self._runtime.rest_seconds)
 
     def _program(self, device: OpenDevice, graph: Graph, programs: list[Program]) -> Program:
-        program = device.driver.prepare(graph)
+        cache, driver = self._cache, device.driver
+        program = driver.prepare(graph) if cache is None else cache.prepare(device.name, driver, graph)
         if not isinstance(program, Program):
             raise OpFailedError(f"device {device.name!r} prepared a {type(program).__name__}, not a Program")
         programs.append(program)
@@ -262,7 +280,7 @@ class _Builder:
         return dataclasses.replace(step, bodies=tuple(plans)), runner
 
 
-def _candidate(device: OpenDevice, rank: int, deaths: list[DeadObjectError]) -> Candidate:
+def _candidate(device: OpenDevice, speed: float, rank: int, deaths: list[DeadObjectError]) -> Candidate:
     driver = device.driver
 
     def supports(node: ir.Node) -> bool:
@@ -272,9 +290,7 @@ def _candidate(device: OpenDevice, rank: int, deaths: list[DeadObjectError]) -> 
             deaths.append(error)
             raise
 
-    return Candidate(
-        device.name, supports, driver.speed or 1.0, driver.handoff_seconds, driver.bytes_per_second, rank
-    )
+    return Candidate(device.name, supports, speed, driver.handoff_seconds, driver.bytes_per_second, rank)
 
 
 @contextlib.contextmanager

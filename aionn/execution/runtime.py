@@ -12,6 +12,7 @@ from aionn import process
 from aionn.devices.contract import Device
 from aionn.devices.registry import make_device
 from aionn.errors import BadDataError, BadStateError, UnavailableDeviceError
+from aionn.execution.timeline import Finished
 from aionn.loops import TaskStarter
 from aionn.memory.tensor import Heap
 from aionn.scheduling.clock import Clock
@@ -77,6 +78,8 @@ class Runtime:
         self.forked = False
         self._max_pending = max_pending
         self.tenants: dict[Tenant, None] = {}
+        # What each open trace records with, and what writes it out.
+        self.traces: dict[Callable[[Finished], None], Callable[[], Signal[None]]] = {}
         self.private_devices: set[OpenDevice] = set()
         self._devices: dict[str | int, Signal[OpenDevice]] = {}
         self._closing: dict[None, Signal[None]] = {}
@@ -182,6 +185,8 @@ class Runtime:
     async def _close_tenants(self) -> None:
         for closing in [tenant.close("the engine was closed") for tenant in self.tenants.copy()]:
             await ended(closing)
+        for finish in self.traces.copy().values():
+            await ended(finish())
 
     def _shut_down(self, closed: Signal[None]) -> None:
         try:

@@ -6,6 +6,7 @@ import os
 import stat
 import tempfile
 import threading
+import time
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -105,6 +106,17 @@ class FileBlob:
         except OSError:
             return False
         return os.path.samestat(now, self._status) and self._is_unchanged(now)
+
+    def identity(self, settled_for: float) -> tuple[int, ...] | None:
+        """What changes whenever the content does, or None if it changed too lately for that to hold."""
+        now = os.fstat(self._descriptor)
+        if (
+            not now.st_nlink
+            or not self._is_unchanged(now)
+            or time.time() - max(now.st_ctime, now.st_mtime) < settled_for
+        ):
+            return None
+        return now.st_dev, now.st_ino, now.st_size, now.st_mtime_ns, now.st_ctime_ns
 
     def descriptor_path(self) -> Path | None:
         """A path to this file even if it has no name, on systems that offer one."""

@@ -54,7 +54,7 @@ class DriverConformance:
             name = getattr(device, "name", None)
             expect(isinstance(name, str) and name, f"`name` must be a string, not {name!r}")
             expect(isinstance(device.workers, int) and device.workers >= 1, "`workers` must be at least 1")
-            expect(device.speed > 0, "`speed` must be above zero")
+            expect((device.speed is None or device.speed > 0), "`speed` must be above zero")
             expect(device.bytes_per_second > 0, "`bytes_per_second` must be above zero")
             expect(device.handoff_seconds >= 0, "`handoff_seconds` must not be negative")
 

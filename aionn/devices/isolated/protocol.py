@@ -28,7 +28,7 @@ class Traits(NamedTuple):
     """What the engine needs to know of the device in the child."""
 
     workers: int
-    speed: float
+    speed: float | None
     handoff_seconds: float
     bytes_per_second: float
     takes_empty_tensors: bool

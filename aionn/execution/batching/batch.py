@@ -2,130 +2,134 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
+from aionn.compare import difference
 from aionn.errors import AionnError
 from aionn.execution.attempt import Values
-from aionn.execution.batching.compare import difference
 from aionn.execution.batching.guard import Guard
+from aionn.execution.batching.seat import Seat
 from aionn.execution.call import Account, Call, Options
-from aionn.scheduling.seating import Fit
-from aionn.signals import Fiber, Signal
+from aionn.signals import Fiber
 
 Run = Callable[[Call, Values], Awaitable[Values]]
 
 
-class Seat(Signal[Values | None]):
-    """A waiting call. It gets its outputs, or None to say that it should run alone."""
-
-    __slots__ = ("batch", "call", "deadline", "fit", "values")
-
-    def __init__(self, call: Call, values: Values, fit: Fit) -> None:
-        self._outcomes = []
-        self._callbacks = {}
-        self.call = call
-        self.values = values
-        self.fit = fit
-        self.deadline = call.deadline
-        # Set while a batch runs on its own copy of the inputs, which is when the call may leave.
-        self.batch: Batch | None = None
-
-
 @dataclass(frozen=True)
 class Crew:
-    """What every batch of a model needs. `run_singly` gives the results that batched ones must equal."""
+    """What every batch of a model needs.
+
+    `run_singly` gives the results that batched ones must equal. `observe` is told of each batch that
+    succeeded: its padded elements, the calls that it answered, and its account.
+    """
 
     guard: Guard
     run: Run
     run_singly: Run
-    observe: Callable[[int, Account], None]
+    observe: Callable[[int, int, Account], None]
+    under_way: set[Batch] = field(default_factory=set)
 
 
-def depart(crew: Crew, seats: Sequence[Seat]) -> None:
+def depart(crew: Crew, seats: Sequence[Seat[Any]]) -> None:
     """Run `seats` together. Those that may not, or are left by themselves, are sent to run alone."""
-    status, longest = crew.guard.status, max((seat.fit.length for seat in seats), default=0)
-    together: list[Seat] = []
-    alone: list[Seat] = []
-    for seat in seats:
-        fits_in = seat.fit.length == longest or (status.padding and crew.guard.layout.may_pad(seat.values))
-        (together if status.enabled and fits_in and not seat.call.stopped.done else alone).append(seat)
+    status, may_pad = crew.guard.status, crew.guard.layout.may_pad
+    together = [seat for seat in seats if not seat.stopped] if status.enabled else []
+    if len(lengths := {seat.fit.length for seat in together}) > 1:
+        longest = max(lengths)
+        together = [s for s in together if s.fit.length == longest or (status.padding and may_pad(s.values))]
     if len(together) > 1:
         Fiber(Batch(crew, together).run())
     else:
-        alone += together
-    for seat in alone:
-        seat.settle(None)
+        together = []
+    if len(together) < len(seats):
+        left = set(seats).difference(together)
+        for seat in filter(left.__contains__, seats):
+            seat.go_alone()
 
 
 class Batch:
-    def __init__(self, crew: Crew, seats: Sequence[Seat]) -> None:
+    def __init__(self, crew: Crew, seats: Sequence[Seat[Any]]) -> None:
         self._crew = crew
         self._seats = seats
-        self._aboard = set(seats)
+        self._lock = threading.Lock()
+        self._aboard = dict.fromkeys(seats)
         self._fits = [seat.fit for seat in seats]
-        self._padded = len({fit.length for fit in self._fits}) > 1
-        first = seats[0].call
+        self._lengths = {fit.length for fit in self._fits}
+        self._padded = len(self._lengths) > 1
+        first = seats[0]
         # It has no deadline of its own: each call keeps its own, and leaves when that passes.
-        self._call = call = Call(Options(None, first.options.priority, None))
+        self._call = call = Call(Options(None, first.priority, None))
         call.context = first.context
         call.account.admitted = True
-        call.account.arrival = first.account.began
+        call.account.arrival = first.since
         call.account.batch_size = len(seats)
+        if True in [seat.watched for seat in seats]:
+            call.account.spans = []
 
-    def leave(self, seat: Seat) -> None:
+    def leave(self, seat: Seat[Any]) -> None:
         """The last to leave stops the run and waits for its end, so that no work outlives all its callers."""
-        self._aboard.discard(seat)
-        if self._aboard:
-            seat.settle(error=seat.call.stopped.error)
+        with self._lock:
+            if seat not in self._aboard:
+                return
+            if others := len(self._aboard) > 1:
+                del self._aboard[seat]
+        if others:
+            seat.go_alone()
         else:
             self._call.cancel()
 
     async def run(self) -> None:
-        seats = self._seats
+        crew, seats, account = self._crew, self._seats, self._call.account
+        crew.under_way.add(self)
         try:
             answers = await self._answers()
         except Exception:  # Whatever it was, each call meets it again by itself if it is the cause.
             answers = None
-        for seat in seats:
-            seat.batch = None
+        crew.under_way.discard(self)
+        # The seats point here, and a cycle would keep their inputs until the next collection.
+        with self._lock:
+            aboard, self._aboard, self._seats = self._aboard, {}, ()
         if answers is None:
-            depart(self._crew, seats[: len(seats) // 2])
-            depart(self._crew, seats[len(seats) // 2 :])
+            left = list(aboard)
+            depart(crew, left[: len(left) // 2])
+            depart(crew, left[len(left) // 2 :])
             return
-        shared = self._call.account
+        rows = sum([fit.rows for fit in self._fits])
+        crew.observe(rows * max(self._lengths) * self._fits[0].width, len(aboard), account)
         for seat, answer in zip(seats, answers, strict=True):
-            if not seat.call.stopped.done:
-                seat.call.account.share(shared)
-            seat.settle(answer)
+            if seat not in aboard:
+                continue
+            if seat.stopped:
+                seat.go_alone()
+            else:
+                seat.answer(answer, account)
 
     async def _answers(self) -> list[Values] | None:
-        crew, call, fits = self._crew, self._call, self._fits
-        joined = crew.guard.layout.join([seat.values for seat in self._seats], fits)
+        guard, call, fits = self._crew.guard, self._call, self._fits
+        joined = guard.layout.join([seat.values for seat in self._seats], fits)
         for seat in self._seats:
+            # Set first and checked second, while a call that stops does the reverse.
             seat.batch = self
-            if seat.call.stopped.done:
+            if seat.stopped:
                 self.leave(seat)
-        results = await crew.run(call, joined)
+        results = await self._crew.run(call, joined)
         try:
-            answers = crew.guard.layout.part(results, fits)
+            answers = guard.layout.part(results, fits)
         except AionnError as error:
-            self._give_up(str(error))
+            guard.give_up(str(error), call.context, padding_only=self._padded)
             return None
-        suspects = crew.guard.to_check(fits, self._padded)
+        suspects = guard.to_check(fits, self._padded)
         for index in suspects:
-            single = await crew.run_singly(
-                call.off_the_record(), crew.guard.layout.own_inputs(joined, fits, index)
-            )
+            own_inputs = guard.layout.own_inputs(joined, fits, index)
+            single = await self._crew.run_singly(call.off_the_record(), own_inputs)
             if (found := difference(answers[index], single)) is not None:
-                self._give_up(f"{found} between a {'padded' if self._padded else 'batched'} and a single run")
+                reason = f"{found} between a {'padded' if self._padded else 'batched'} and a single run"
+                guard.give_up(reason, call.context, padding_only=self._padded)
                 return None
         if suspects:
-            crew.guard.passed(self._padded)
-        crew.observe(
-            sum(fit.rows for fit in fits) * max(fit.length for fit in fits) * fits[0].width, call.account
-        )
-        return answers
-
-    def _give_up(self, reason: str) -> None:
-        self._crew.guard.give_up(reason, self._call.context, padding_only=self._padded)
+            guard.passed(self._padded)
+        # Another batch may have failed its check while this one ran.
+        return answers if (guard.status.padding if self._padded else guard.status.enabled) else None

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 import threading
+from collections.abc import Mapping
 from functools import partial
 from time import perf_counter
+from typing import Any
 
 from aionn.execution.attempt import Values
-from aionn.execution.batching.batch import Crew, Run, Seat, depart
+from aionn.execution.batching.batch import Crew, Run, depart
 from aionn.execution.batching.guard import Guard
+from aionn.execution.batching.seat import CallSeat, Seat
 from aionn.execution.call import Account, Call
 from aionn.execution.profiles import Profile
 from aionn.scheduling.costs import Costs
@@ -24,141 +27,154 @@ _WORTH_PARTING_SECONDS = 0.0005
 
 
 class Batcher:
-    """There is no timer. A ticket stands in the lane for the waiting calls, and its turn makes the batch."""
+    """There is no timer. A ticket stands in a lane for the waiting calls, and its turn makes the batch.
+
+    `lanes` are those of the plan's steps, in order. The first counts the waiting calls as pending.
+    """
 
     def __init__(
-        self, guard: Guard, lane: Lane, share: Share, tally: Tally, run: Run, run_singly: Run
+        self, guard: Guard, lanes: Mapping[Lane, Share], tally: Tally, run: Run, run_singly: Run
     ) -> None:
         self.guard = guard
-        self._waiting = 0
         # Whether calls have lately come together. While they don't, they skip the ticket.
         self.crowded = True
-        self._lane = lane
-        self._share = share
+        # The waiting calls, less those that a lane counts by their tickets.
+        self.beyond_tickets = 0
+        self._lanes = lanes
+        self._lane = next(iter(lanes))
         self._tally = tally
         self._crew = Crew(guard, run, run_singly, self._observe)
         self._lock = threading.Lock()
         # By priority: a batch never mixes them. A room that holds calls has exactly one ticket.
-        self._rooms = [WaitingRoom[Seat]() for _ in Priority]
-        self._tickets: list[Job[None] | None] = [None for _ in Priority]
+        self._rooms = [WaitingRoom[Seat[Any]]() for _ in Priority]
+        self._tickets: list[tuple[Job[None], Lane] | None] = [None for _ in Priority]
         self._costs = Costs()
         self._growth = Growth()
-        self._last_batch: tuple[int, float] | None = None
+        self._usual_batch = 0.0
 
-    @property
-    def beyond_tickets(self) -> int:
-        """The waiting calls, less those that the lane counts by their tickets."""
-        return self._waiting - len(self._tickets) + self._tickets.count(None)
+    def has_company(self) -> bool:
+        if not self.guard.status.enabled:
+            return False
+        if self.crowded:
+            return True
+        for lane in self._lanes:  # noqa: SIM110 (a generator would cost a lone caller half a microsecond)
+            if lane.running or lane.queue.size:
+                return True
+        return False
 
-    def seat(self, call: Call, values: Values, profile: Profile) -> Seat | None:
+    def seat(self, call: Call, values: Values, profile: Profile) -> CallSeat | None:
         """Let the call wait for company. None if it should just run."""
-        lane = self._lane
-        if not (self.crowded or lane.running or lane.queue.size) or not self.guard.status.enabled:
+        if not self.has_company():
             return None
         fit = profile.fit or self.guard.layout.fit(values)
         if fit is None or fit.rows >= self.guard.settings.max_size:
             return None
         if len(values) == len(self.guard.layout.rows.inputs):
             profile.fit = fit
-        priority, account = call.options.priority, call.account
+        seat = CallSeat(call, values, fit, self._lane.name)
         if call.deadline < math.inf:
-            self._check_deadline(call)
-        seat = Seat(call, values, fit)
+            self._check_deadline(call, fit.elements)
+        self.add(seat, bounded=not call.account.admitted)
+        call.stopped.when_done(partial(self.leave, seat))
+        return seat
+
+    def add(self, seat: Seat[Any], *, bounded: bool) -> None:
+        priority, lane = seat.priority, self._lane
         with self._lock:
-            if not account.admitted:
+            if bounded:
                 lane.check_room()
             if self._tickets[priority] is None:
-                self._issue_ticket(priority, None)
+                self._issue_ticket(priority)
+            else:
+                self.beyond_tickets = lane.waiting_elsewhere[self] = self.beyond_tickets + 1
             self._rooms[priority].add(seat)
-            self._count(1)
-        account.admitted = True
-        call.stopped.when_done(partial(self._leave, seat))
-        return seat
+        if seat.stopped:  # Closing the model stopped it before there was a room to leave.
+            self.leave(seat)
+
+    def leave(self, seat: Seat[Any]) -> None:
+        seat.stopped = True
+        room = self._rooms[seat.priority]
+        with self._lock:
+            if was_waiting := room.remove(seat):
+                if not room and (held := self._tickets[seat.priority]) is not None:
+                    held[1].withdraw(held[0])
+                    self._tickets[seat.priority] = None
+                self._recount()
+        if was_waiting:
+            seat.go_alone()
+        elif (batch := seat.batch) is not None:
+            batch.leave(seat)
 
     def observe_single(self, profile: Profile, seconds: float) -> None:
         if profile.fit is not None:
             self._costs.observe(profile.fit.elements, seconds)
 
-    def _count(self, change: int) -> None:
-        self._waiting += change
-        if beyond_tickets := self.beyond_tickets:
-            self._lane.waiting_elsewhere[self] = beyond_tickets
+    def _recount(self) -> None:
+        self.beyond_tickets = sum([len(room) - 1 for room in self._rooms if room])
+        if self.beyond_tickets:
+            self._lane.waiting_elsewhere[self] = self.beyond_tickets
         else:
             self._lane.waiting_elsewhere.pop(self, None)
 
-    def _issue_ticket(self, priority: Priority, arrival: float | None) -> None:
-        ticket = Job(_nothing, priority, self._share)
-        ticket.arrival = arrival or ticket.arrival
+    def _issue_ticket(self, priority: Priority) -> None:
+        """At the back of the line, or a backlog of calls would keep other models out."""
+        # Where the plan is slowest, or single calls would hurry through its first step and pile up there.
+        lane = max(self._lanes, key=_load) if len(self._lanes) > 1 else self._lane
+        ticket = Job(_nothing, priority, self._lanes[lane])
         # A callback, so that the worker is free again when the batch's first step is queued.
-        ticket.subscribe(partial(self._take_turn, ticket))
-        self._lane.submit(ticket)
-        self._tickets[priority] = ticket
+        ticket.subscribe(partial(self._take_turn, ticket, lane))
+        lane.submit(ticket)
+        self._tickets[priority] = ticket, lane
 
-    def _leave(self, seat: Seat) -> None:
-        priority = seat.call.options.priority
-        with self._lock:
-            was_waiting = self._rooms[priority].remove(seat)
-            if was_waiting:
-                if not self._rooms[priority] and (ticket := self._tickets[priority]) is not None:
-                    self._lane.withdraw(ticket)
-                    self._tickets[priority] = None
-                self._count(-1)
-        if was_waiting:
-            seat.call.account.queued_time += perf_counter() - seat.call.account.began
-            seat.settle(error=seat.call.stopped.error)
-        elif (batch := seat.batch) is not None:
-            batch.leave(seat)
-
-    def _take_turn(self, ticket: Job[None]) -> None:
+    def _take_turn(self, ticket: Job[None], lane: Lane) -> None:
         priority, now = ticket.priority, perf_counter()
         room = self._rooms[priority]
         with self._lock:
-            if self._tickets[priority] is not ticket:  # Its calls left just as a worker took it.
+            if self._tickets[priority] != (ticket, lane):  # Its calls left just as a worker took it.
                 return
             self._tickets[priority] = None
-            seats = room.take(self._limits(room, now))
+            seats = room.take(self._limits(room, lane, now))
             self.crowded = len(seats) > 1 or bool(room)
             if room:
-                # Just behind the batch that is made now.
-                self._issue_ticket(priority, room.oldest().call.account.began)
-            self._count(-len(seats))
+                self._issue_ticket(priority)
+            self._recount()
         for seat in seats:
-            account = seat.call.account
-            account.arrival = account.began
-            account.queued_time += now - account.ready
+            seat.until = now
+            # The clock's thread may be late, and work whose deadline has passed must not start.
             if now >= seat.deadline:
-                seat.call.expire()
+                seat.stopped = True
         depart(self._crew, seats)
 
-    def _limits(self, room: WaitingRoom[Seat], now: float) -> Limits:
-        status, lane = self.guard.status, self._lane
+    def _limits(self, room: WaitingRoom[Seat[Any]], lane: Lane, now: float) -> Limits:
+        status = self.guard.status
         elements = self._growth.limit()
         # Several one-thread batches at once beat one batch on all threads.
-        free = lane.workers - len(lane.running)
+        free = lane.workers - max(len(lane.running), len(self._crew.under_way))
         if free > 1 and (self._costs.guess(room.elements // free) or 0.0) > _WORTH_PARTING_SECONDS:
-            elements = min(elements, room.elements / free + room.oldest().fit.elements)
+            elements = min(elements, room.elements / free + room.oldest().fit.elements / 2)
         rows = self.guard.settings.max_size if status.enabled else 0
         return Limits(rows, elements, status.padding, now, self._costs.guess)
 
-    def _check_deadline(self, call: Call) -> None:
+    def _check_deadline(self, call: Call, own: int) -> None:
         call.raise_if_stopped()
-        if self._last_batch is None:
-            return
-        elements, seconds = self._last_batch
-        ahead = sum(room.elements for room in self._rooms[call.options.priority :])
+        workers = self._lane.workers
+        ahead = sum([room.elements for room in self._rooms[call.options.priority :]])
+        batch = max(own, round(self._usual_batch))
         # Calls that fill no more than the next batch of each worker are not a backlog.
-        if ahead > elements * self._lane.workers:
-            call.refuse_if_late(
-                self._lane, ahead * seconds / elements / self._lane.workers + seconds, seconds
-            )
+        if ahead > batch * workers and (seconds := self._costs.guess(batch)):
+            call.refuse_if_late(self._lane, ahead * seconds / batch / workers, seconds)
 
-    def _observe(self, elements: int, account: Account) -> None:
-        self._tally.batches[account.batch_size] += 1
+    def _observe(self, elements: int, calls: int, account: Account) -> None:
+        self._tally.batched(account.batch_size, calls)
         self._costs.observe(elements, account.driver_time)
-        self._last_batch = elements, self._costs.guess(elements) or 0.0
+        self._usual_batch += (elements - self._usual_batch) / 4
         # A run that had several threads would make its size look better than it is.
         if account.threads == 1:
             self._growth.observe(elements, account.driver_time)
+
+
+def _load(lane: Lane) -> float:
+    return (len(lane.running) + lane.queue.size) / lane.workers
 
 
 def _nothing(_threads: int) -> None:

@@ -17,6 +17,8 @@ from aionn.tensors import Array
 
 # A shared input up to this size is compared by content, and a larger one by identity.
 _COMPARED_BYTES = 4096
+_SMALL_BYTES = 64 << 10
+_MOST_BYTES_AT_ONCE = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -65,9 +67,7 @@ class Layout:
         for name in self.rows.inputs:
             parts = [values[name] for values in calls]
             joined[name] = (
-                _padded(parts, ragged[name], longest, self.fills[name])
-                if name in ragged
-                else np.concatenate(parts)
+                _padded(parts, ragged[name], longest, self.fills[name]) if name in ragged else _stacked(parts)
             )
         return joined
 
@@ -93,6 +93,10 @@ class Layout:
                 name, value, dict.fromkeys(trimmed, longest) | ({} if axis is None else {axis: total})
             )
             start = 0
+            if axis == 0 and not trimmed and _has_small_rows(value, len(fits)):
+                for own, piece in zip(parted, _cut(value, fits), strict=True):
+                    own[name] = piece
+                continue
             for own, fit in zip(parted, fits, strict=True):
                 end = start + fit.rows
                 piece = (
@@ -109,6 +113,37 @@ def _identity(value: Any) -> Hashable:
     if type(value) is np.ndarray and value.nbytes <= _COMPARED_BYTES:
         return value.shape, tuple(value.flat) if value.dtype.hasobject else value.tobytes()
     return id(value)
+
+
+def _has_small_rows(value: Any, calls: int) -> bool:
+    """NumPy lets go of the GIL for each copy, and winning it back costs far more than a small one."""
+    return (
+        type(value) is np.ndarray
+        and value.dtype.isbuiltin == 1
+        and value.dtype.kind != "O"
+        and value.flags.c_contiguous
+        and 0 < value.nbytes <= min(calls * _SMALL_BYTES, _MOST_BYTES_AT_ONCE)
+    )
+
+
+def _stacked(parts: list[Any]) -> Array:
+    """Inputs are contiguous once they have been read."""
+    first = parts[0]
+    if not _has_small_rows(first, 1) or sum([part.nbytes for part in parts]) > _MOST_BYTES_AT_ONCE:
+        return np.concatenate(parts)
+    return np.frombuffer(bytearray().join(parts), first.dtype).reshape(-1, *first.shape[1:])
+
+
+def _cut(value: Array, fits: Sequence[Fit]) -> list[Array]:
+    source, row_bytes, rest, dtype = value.data.cast("B"), value[0:1].nbytes, value.shape[1:], value.dtype
+    pieces, start = [], 0
+    for fit in fits:
+        end = start + fit.rows * row_bytes
+        piece = np.empty((fit.rows, *rest), dtype)
+        piece.data.cast("B")[:] = source[start:end]
+        pieces.append(piece)
+        start = end
+    return pieces
 
 
 def _along(axis: int, start: int, end: int) -> tuple[slice, ...]:
