@@ -20,6 +20,16 @@ _ENTRY_POINTS = "aionn.devices"
 _HOSTS: dict[str, Callable[[int], Device]] = {"cpu": CpuDevice, "reference": ReferenceDevice}
 
 
+def _openvino(option: str, threads: int) -> Device:
+    from aionn.devices.openvino import OpenVinoDevice
+
+    return OpenVinoDevice(option or "CPU", threads=threads, name=f"openvino:{option}" if option else None)
+
+
+# Each is given the text after the colon and the threads, and is imported on first use.
+_DRIVERS: dict[str, Callable[[str, int], Device]] = {"openvino": _openvino}
+
+
 @dataclass(frozen=True)
 class DeviceInfo:
     """A device that aionn knows. `detail` says what it is, or why it is absent."""
@@ -38,9 +48,11 @@ def make_device(name: str, threads: int) -> Device:
         if not option:
             raise UnavailableDeviceError(f"{name!r} must go on with a device's name, as in 'isolated:cpu'")
         return IsolatedDevice(option, threads)
+    if driver in _DRIVERS:
+        return _DRIVERS[driver](option, threads)
     plugins = entry_points(group=_ENTRY_POINTS)
     if driver not in plugins.names:
-        known = [*_HOSTS, *sorted(plugins.names)]
+        known = [*_HOSTS, *_DRIVERS, *sorted(plugins.names)]
         hint = nearest_hint(name, [*known, *(f"isolated:{other}" for other in known)])
         raise UnavailableDeviceError(
             f"there is no device {name!r}; the devices are: {', '.join(known)}. "
@@ -62,13 +74,13 @@ def survey(threads: int) -> list[DeviceInfo]:
         ),
     ]
     plugins = entry_points(group=_ENTRY_POINTS)
-    for plugin in (plugins[name] for name in sorted(plugins.names - {*_HOSTS, "isolated"})):
+    for name in [*_DRIVERS, *sorted(plugins.names - {*_HOSTS, *_DRIVERS, "isolated"})]:
         try:
-            device = make_device(plugin.name, threads)
+            device = make_device(name, threads)
             device.open()
             device.close()
         except Exception as error:
-            found.append(DeviceInfo(plugin.name, False, str(error)))
+            found.append(DeviceInfo(name, False, str(error)))
         else:
-            found.append(DeviceInfo(plugin.name, True, plugin.value))
+            found.append(DeviceInfo(name, True, device.description or plugins[name].value))
     return found

@@ -1,0 +1,140 @@
+"""Checks that are compiled into a model, for the values that OpenVINO would get wrong in silence.
+
+They become one more output, with an element for each check, which is not zero if it has failed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from aionn.devices.openvino.integers import SLICE_BOUNDS, fits_32_bits
+from aionn.errors import AionnError, BadDataError, OpFailedError
+
+# It does some integer work in float32, which is exact below this.
+_EXACT = 2.0**24
+_ARITHMETIC = {"Add": "add", "Subtract": "subtract", "Multiply": "multiply"}
+_COMPUTING = {
+    *_ARITHMETIC,
+    "Divide",
+    "Equal",
+    "Greater",
+    "GreaterEqual",
+    "Less",
+    "LessEqual",
+    "Range",
+    "Select",
+}
+# From inputs that are not empty, only these make an empty tensor.
+_SHRINKING = {"Broadcast", "Pad", "Range", "Slice", "StridedSlice", "VariadicSplit"}
+
+
+class Check(NamedTuple):
+    """What it means that a check has failed."""
+
+    bad_data: bool
+    message: str
+
+    def error(self) -> AionnError:
+        return BadDataError(self.message) if self.bad_data else OpFailedError(self.message)
+
+
+def add_guards(ov: Any, model: Any) -> list[Check]:
+    """Add the output, unless there is nothing to check. A check comes after those of the values it reads."""
+    guards = _Guards(ov.opset13)
+    found = [guard for node in model.get_ordered_ops() for guard in guards.of(node)]
+    if found:
+        model.add_results([ov.opset13.result(ov.opset13.concat([flag for _, flag in found], 0))])
+    return [check for check, _ in found]
+
+
+class _Guards:
+    def __init__(self, ops: Any) -> None:
+        self._ops = ops
+
+    def of(self, node: Any) -> Iterator[tuple[Check, Any]]:
+        kind = node.get_type_name()
+        if kind == "Constant":
+            _refuse_if_wide(node)
+        # A value without a name is OpenVINO's own, from its translation of one node.
+        if kind in ("Constant", "Result") or not (names := node.output(0).get_names()):
+            return
+        where = f"the {kind} that gives {min(names)!r}"
+        for output in node.outputs():
+            shape = output.get_partial_shape()
+            if shape.rank.is_static and any(size.is_static and not size.get_length() for size in shape):
+                raise OpFailedError(f"OpenVINO takes no empty tensors, and {where} makes one")
+            if kind in _SHRINKING and shape.is_dynamic:
+                message = f"OpenVINO takes no empty tensors, and {where} made one"
+                yield Check(False, message), self._empty(kind, node, output)
+        if kind == "Gather" and (flag := self._out_of_range(node)) is not None:
+            yield Check(True, f"the model refused its inputs: an index is out of range in {where}"), flag
+        if values := self._must_be_exact(kind, node):
+            message = f"OpenVINO is exact only for integers below {_EXACT:,.0f}, and {where} met a larger one"
+            yield Check(False, message), self._any([self._too_large(value) for value in values])
+
+    def _must_be_exact(self, kind: str, node: Any) -> list[Any]:
+        inputs = node.input_values()
+        if kind == "Convert":
+            truncates = inputs[0].get_element_type().is_real() and _is_integer(node.output(0))
+            return inputs if truncates else []
+        if kind not in _COMPUTING:
+            return []
+        values = [self._ops.convert(value, "f32") for value in inputs if _is_integer(value)]
+        if values and kind in _ARITHMETIC:
+            # Done again in floats, because a result that has wrapped around may look small.
+            values.append(getattr(self._ops, _ARITHMETIC[kind])(*values))
+        return values
+
+    def _too_large(self, floats: Any) -> Any:
+        # Not `greater_equal`, so that NaN counts too.
+        return self._ops.logical_not(self._ops.less(self._ops.absolute(floats), np.float32(_EXACT)))
+
+    def _out_of_range(self, gather: Any) -> Any:
+        ops = self._ops
+        table, indices, axis = gather.input_values()
+        shape, position = table.get_partial_shape(), int(axis.get_node().get_data().item())
+        if shape.rank.is_static and shape[position].is_static and _is_constant(indices):
+            known, size = indices.get_node().get_data(), shape[position].get_length()
+            if -size <= known.min() and known.max() < size:
+                return None
+        size = ops.convert(ops.gather(ops.shape_of(table), np.int64(position), np.int64(0)), "i32")
+        indices = ops.convert(indices, "i32")
+        # Differences, as they are exact where it compares in floats. One that wraps is of a bad index.
+        below = ops.less(ops.add(indices, size), np.int32(0))
+        above = ops.greater_equal(ops.subtract(indices, size), np.int32(0))
+        return self._any([ops.logical_or(below, above)])
+
+    def _empty(self, kind: str, node: Any, output: Any) -> Any:
+        ops = self._ops
+        if kind == "Range":  # It gives elements even if the end is before the start. The step is 1.
+            return self._any([ops.less_equal(node.input_value(1), node.input_value(0))])
+        return self._any([ops.equal(ops.shape_of(output), np.int64(0))])
+
+    def _any(self, flags: list[Any]) -> Any:
+        ops = self._ops
+        flat = [ops.reshape(flag, np.array([-1]), special_zero=False) for flag in flags]
+        return ops.reduce_logical_or(ops.concat(flat, 0), np.array([0]), keep_dims=True)
+
+
+def _is_integer(value: Any) -> bool:
+    return value.get_element_type().get_type_name() in ("i32", "i64")
+
+
+def _is_constant(value: Any) -> bool:
+    return bool(value.get_node().get_type_name() == "Constant")
+
+
+def _refuse_if_wide(constant: Any) -> None:
+    if not _is_integer(constant.output(0)) or fits_32_bits(constant.get_data()):
+        return
+    for use in constant.output(0).get_target_inputs():
+        if (
+            use.get_node().get_type_name() not in ("Slice", "StridedSlice")
+            or use.get_index() not in SLICE_BOUNDS
+        ):
+            raise OpFailedError(
+                f"OpenVINO holds int64 in 32 bits, too few for the constant {constant.get_friendly_name()!r}"
+            )

@@ -1,0 +1,129 @@
+"""OpenVINO, imported without its telemetry; the meaning of its errors; and its limits at fork and exit."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from aionn import process
+from aionn.errors import (
+    AionnError,
+    BadDataError,
+    OpFailedError,
+    OutOfMemoryError,
+    UnavailableDeviceError,
+    WorkCancelledError,
+)
+
+_TELEMETRY = "openvino_telemetry"
+_OUT_OF_MEMORY = re.compile(r"Failed to allocate|bad_alloc|bad allocation|CL_OUT_OF_|ALLOCATION_FAILURE")
+# Only what is surely the caller's fault, because that never falls back.
+_MISFIT = re.compile(
+    r"Eltwise shape infer input shapes dim index|Incompatible MatMul matrix dimension"
+    r"|conflicts with the reshape pattern|Argument shapes are inconsistent"
+)
+_NOISE = re.compile(r"Exception from \S+:\d+:|Check '.*?' failed at \S+:\d+:")
+_LONGEST_REASON = 500
+
+
+class _Runtime:
+    """All of OpenVINO in this process: its threads are shared, so fork and exit concern it as a whole."""
+
+    def __init__(self) -> None:
+        self._importing = threading.Lock()
+        self._module: Any = None
+        self._forked = False
+        self._exiting = False
+        self._calls = 0
+        self._changed = threading.Condition()
+
+    def module(self) -> Any:
+        if self._forked:
+            raise UnavailableDeviceError(
+                "OpenVINO was in use before this process forked, and its threads do not survive a fork. "
+                "Use the device 'isolated:openvino', or start processes with the 'spawn' method."
+            )
+        with self._importing:
+            if self._module is None:
+                process.watch(self)
+                with self.busy():
+                    self._module = _import_without_telemetry()
+        return self._module
+
+    @contextlib.contextmanager
+    def busy(self) -> Iterator[None]:
+        """Around native work, which aborts the process if it returns while the interpreter shuts down."""
+        with self._changed:
+            if self._exiting:
+                raise WorkCancelledError("the process is exiting")
+            self._calls += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._calls -= 1
+                self._changed.notify_all()
+
+    def after_fork(self) -> None:
+        self._forked = "openvino" in sys.modules
+
+    def before_exit(self) -> Callable[[float], None]:
+        self._exiting = True
+        return self._await_calls
+
+    def _await_calls(self, _patience: float) -> None:
+        # However long it takes: it is given no loop, so every call ends.
+        with self._changed:
+            self._changed.wait_for(lambda: not self._calls)
+
+
+runtime = _Runtime()
+
+
+def _import_without_telemetry() -> Any:
+    # Importing it reports usage, unless its telemetry package seems absent: then it takes a stub for good.
+    modules: dict[str, Any] = sys.modules
+    hidden = {name: modules.get(name) for name in (_TELEMETRY, f"{_TELEMETRY}.backend")}
+    modules.update(dict.fromkeys(hidden))
+    try:
+        return importlib.import_module("openvino")
+    except ImportError as error:
+        problem = "is not installed" if error.name == "openvino" else f"cannot be imported ({error})"
+        raise UnavailableDeviceError(
+            f"OpenVINO {problem}. Install it with: pip install 'aionn[openvino]'"
+        ) from error
+    finally:
+        for name, module in hidden.items():
+            if module is None:
+                del modules[name]
+            else:
+                modules[name] = module
+
+
+def reason(error: Exception) -> str:
+    return " ".join(_NOISE.sub("", str(error)).split())[:_LONGEST_REASON]
+
+
+@contextlib.contextmanager
+def native(action: str) -> Iterator[None]:
+    """Around calls into OpenVINO, whose failures are all `RuntimeError`s."""
+    try:
+        with runtime.busy():
+            yield
+    except AionnError:
+        raise
+    except Exception as error:
+        # Its traceback would keep the compiled model alive for as long as the caller keeps the error.
+        raise _as_error(error, action) from error.with_traceback(None)
+
+
+def _as_error(error: Exception, action: str) -> AionnError:
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        return OutOfMemoryError(f"OpenVINO has too little memory to {action}: {reason(error)}")
+    kind = BadDataError if _MISFIT.search(str(error)) else OpFailedError
+    return kind(f"OpenVINO cannot {action}: {reason(error)}")
