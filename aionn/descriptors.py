@@ -9,44 +9,98 @@ import select
 import socket
 import sys
 import threading
-from collections import deque
+import weakref
+from collections.abc import Iterator
+from typing import Any
 
-from aionn.errors import BadDataError, DeadObjectError
+from aionn.errors import BadDataError, DeadObjectError, ResourceExhaustedError
 from aionn.signals import Signal
+
+
+class _Bell:
+    """A socket that `ring` makes readable.
+
+    Only collection closes it, or a thread that is about to ring might write to a reused descriptor.
+    """
+
+    _ends: tuple[socket.socket, ...] = ()
+
+    def __init__(self) -> None:
+        self._ends = self.ear, self._mouth = socket.socketpair()
+        self._mouth.setblocking(False)
+
+    def ring(self) -> None:
+        with contextlib.suppress(OSError):  # A full socket needs no ringing.
+            self._mouth.send(b"\0")
+
+    def __del__(self) -> None:
+        for end in self._ends:
+            end.close()
 
 
 class Readable:
     """A descriptor that is readable from `set` on. It closes when it is collected."""
 
     def __init__(self) -> None:
+        with _within_limits():
+            if sys.platform == "linux":
+                self._descriptor = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK | os.EFD_SEMAPHORE)
+                weakref.finalize(self, os.close, self._descriptor).atexit = False
+            else:
+                self._bell = _Bell()
+                self._descriptor = self._bell.ear.fileno()
+
+    def set(self) -> None:
         if sys.platform == "linux":
-            counter = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK | os.EFD_SEMAPHORE)
-            self._file = open(counter, "r+b", buffering=0)  # noqa: SIM115
             # Each read takes one off, so it stays readable for every reader.
-            self.set = functools.partial(self._file.write, (2**62).to_bytes(8, sys.byteorder))
+            os.eventfd_write(self._descriptor, 2**62)
         else:
-            self._file, writer = socket.socketpair()
-            self._writer = writer
-            self.set = functools.partial(writer.shutdown, socket.SHUT_WR)
+            self._bell.ring()
 
     def fileno(self) -> int:
-        return self._file.fileno()
-
-    def __del__(self) -> None:
-        for name in ("_file", "_writer"):
-            if hasattr(self, name):
-                getattr(self, name).close()
+        return self._descriptor
 
 
-def watch(descriptor: int) -> Signal[None]:
-    """A signal that settles when a duplicate of `descriptor` is readable. Settling it ends the watch."""
-    try:
-        duplicate = socket.dup(descriptor) if sys.platform == "win32" else os.dup(descriptor)
-    except (OSError, TypeError, OverflowError) as error:
-        raise BadDataError(f"{descriptor!r} is not an open file descriptor: {error}") from error
+def watch(source: Any) -> Signal[None]:
+    """A signal that settles when a duplicate of a descriptor is readable. Settling it ends the watch."""
     signal: Signal[None] = Signal()
-    _watcher(os.getpid()).add(duplicate, signal)
+    duplicate = _duplicate(source)
+    try:
+        with _within_limits():
+            _watcher(os.getpid()).add(duplicate, signal)
+    except ResourceExhaustedError:
+        _close(duplicate)
+        raise
     return signal
+
+
+def _duplicate(source: Any) -> int:
+    try:
+        descriptor = source.fileno() if hasattr(source, "fileno") else source
+        if isinstance(descriptor, bool):
+            raise TypeError("it is a bool")
+        if sys.platform == "win32":
+            return socket.dup(descriptor)
+        import fcntl
+
+        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY:
+            raise ValueError("it is write-only, like the writing end of a pipe")
+        with _within_limits():
+            return os.dup(descriptor)
+    except (OSError, TypeError, ValueError, OverflowError) as error:
+        raise BadDataError(f"{source!r:.80} is not a file descriptor that can be read: {error}") from error
+
+
+def _close(descriptor: int) -> None:
+    (socket.close if sys.platform == "win32" else os.close)(descriptor)
+
+
+@contextlib.contextmanager
+def _within_limits() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        raise ResourceExhaustedError(f"the process is out of file descriptors or threads: {error}") from error
 
 
 class _Watcher:
@@ -54,43 +108,35 @@ class _Watcher:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._new: deque[tuple[int, Signal[None]]] = deque()
-        self._bell: socket.socket | None = None
+        self._new: list[tuple[int, Signal[None]]] = []
+        self._bell: _Bell | None = None
 
     def add(self, descriptor: int, signal: Signal[None]) -> None:
         with self._lock:
-            self._new.append((descriptor, signal))
             if self._bell is None:
-                ear, self._bell = socket.socketpair()
-                self._bell.setblocking(False)
-                threading.Thread(target=self._serve, args=(ear,), name="aionn-fds", daemon=True).start()
-        self._ring()
+                bell = _Bell()
+                threading.Thread(target=self._serve, args=(bell,), name="aionn-fds", daemon=True).start()
+                self._bell = bell
+            self._new.append((descriptor, signal))
+            self._bell.ring()
 
-    def _ring(self) -> None:
-        # No lock, because a finalizer may call this. A full or closed socket needs no ringing.
-        if (bell := self._bell) is not None:
-            with contextlib.suppress(OSError):
-                bell.send(b"\0")
-
-    def _serve(self, ear: socket.socket) -> None:
+    def _serve(self, bell: _Bell) -> None:
         watched: dict[int, Signal[None]] = {}
         while True:
-            while self._new:
-                descriptor, signal = self._new.popleft()
-                watched[descriptor] = signal
-                signal.when_done(self._ring)
             for descriptor in [descriptor for descriptor, signal in watched.items() if signal.done]:
                 del watched[descriptor]
-                (socket.close if sys.platform == "win32" else os.close)(descriptor)
+                _close(descriptor)
             with self._lock:
-                if not watched and not self._new and self._bell is not None:
-                    self._bell.close()
+                new, self._new = self._new, []
+                if not watched and not new:
                     self._bell = None
-                    ear.close()
                     return
-            for descriptor, readable in _wait([ear.fileno(), *watched]):
-                if descriptor == ear.fileno():
-                    ear.recv(4096)
+            for descriptor, signal in new:
+                watched[descriptor] = signal
+                signal.when_done(bell.ring)
+            for descriptor, readable in _wait([bell.ear.fileno(), *watched]):
+                if descriptor not in watched:
+                    bell.ear.recv(4096)
                 else:
                     # A producer that died must not look like one that delivered.
                     gone = DeadObjectError("the descriptor's writer closed it without writing")

@@ -7,7 +7,8 @@ import contextvars
 import logging
 import os
 from collections.abc import Callable, Generator
-from typing import Any, Generic, Protocol, TypeVar
+from types import TracebackType
+from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
 from aionn import descriptors, log, loops
 from aionn.errors import AionnError, BadDataError, BadStateError, WorkCancelledError
@@ -23,16 +24,18 @@ class _HasFileno(Protocol):
 class Event(Generic[T]):
     """Pending, then signalled or failed, for good. Thread-safe, with any number of waiters on any loops."""
 
-    __slots__ = ("__weakref__", "_readable", "_signal")
+    __slots__ = ("__weakref__", "_origin", "_readable", "_signal")
 
     def __init__(self) -> None:
         self._signal: Signal[T] = Signal()
+        # Each holds one item, made on first need. `setdefault` decides a race without a lock.
         self._readable: dict[None, descriptors.Readable] = {}
+        self._origin: dict[None, TracebackType | None] = {}
 
     @staticmethod
     def from_fd(fd: int | _HasFileno) -> Event[None]:
         """An event that signals when `fd` becomes readable. It watches a duplicate, and reads nothing."""
-        return _DescriptorEvent(descriptors.watch(fd.fileno() if hasattr(fd, "fileno") else fd))
+        return _DescriptorEvent(descriptors.watch(fd))
 
     def set(self, value: T | None = None) -> None:
         """Signal it, unless it is done already. Waiters get `value`."""
@@ -57,7 +60,7 @@ class Event(Generic[T]):
         await loops.wait(signal)
         if (error := signal.error) is not None:
             # Or every waiter would add its own frames to what the next one sees.
-            raise error.with_traceback(None) if isinstance(error, AionnError) else error
+            raise error.with_traceback(self._origin.setdefault(None, error.__traceback__))
         return signal.result()
 
     def __await__(self) -> Generator[Any, None, T]:
@@ -66,9 +69,10 @@ class Event(Generic[T]):
     def fileno(self) -> int:
         """A descriptor that is readable once the event is done. The event owns it, so keep the event."""
         if not self._readable:
+            self._observe()
             mine = descriptors.Readable()
             if self._readable.setdefault(None, mine) is mine:
-                self._signal.when_done(lambda: mine.set())
+                self._signal.when_done(mine.set)
         return self._readable[None].fileno()
 
     def __repr__(self) -> str:
@@ -76,8 +80,11 @@ class Event(Generic[T]):
         state = "pending" if not self.done() else "signalled" if error is None else f"failed with {error!r}"
         return f"<Event {state}>"
 
+    def __reduce__(self) -> NoReturn:
+        raise BadDataError("a copy of an Event would never signal. Give another process its fileno().")
+
     def _observe(self) -> Signal[T]:
-        """Its signal, for someone who will see the outcome."""
+        """Its signal, for someone who will wait for it."""
         return self._signal
 
 
@@ -89,6 +96,7 @@ class _ThreadBoundEvent(Event[T]):
     def __init__(self, signal: Signal[T]) -> None:
         self._signal = signal
         self._readable = {}
+        self._origin = {}
         self._process = os.getpid()
 
     def _observe(self) -> Signal[T]:
@@ -101,7 +109,8 @@ class _DescriptorEvent(_ThreadBoundEvent[None]):
     __slots__ = ()
 
     def __del__(self) -> None:
-        # Whoever waits for it holds it, so nobody is left to tell.
+        # Whoever waits for it holds it, so nobody is left to tell. A duplicate of its own
+        # descriptor may live on, though, and would take the cancellation for a signal.
         if self._process == os.getpid() and not self._readable:
             self.cancel()
 
@@ -138,7 +147,9 @@ class ExecutionEvent(_ThreadBoundEvent[T]):
 
     def __del__(self) -> None:
         error = self._signal.error
-        if isinstance(error, AionnError) and not self._observed and not isinstance(error, WorkCancelledError):
+        if self._observed or not isinstance(error, AionnError) or isinstance(error, WorkCancelledError):
+            return
+        if self._process == os.getpid():
             log.emit(
                 logging.ERROR, "failure.unawaited", self._context, code=error.code.name, error=str(error)
             )

@@ -103,7 +103,7 @@ def _model_of(runtime: Runtime, role: Any) -> LoadedModel:
 def _check_shape(shape: Any) -> PartialShape:
     if shape is None:
         return None
-    sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
+    sizes = tuple(shape) if np.iterable(shape) else (shape,)
     for size in sizes:
         if size is not None and (
             isinstance(size, bool) or not isinstance(size, numbers.Integral) or int(size) < 0

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from aionn.tensors import Array, Shape, TensorSpec, dtype_name, shape_fits, shap
 # Converting more elements than this would stall the event loop, so a worker does it.
 _CHEAP_ELEMENTS = 5_000
 _OVERLAP_WORK = 100_000
+_TENSORS = (np.ndarray, Resident)
 
 
 class Bindings:
@@ -75,7 +76,8 @@ class Bindings:
     def deliver(self, results: dict[str, Any]) -> dict[str, Any]:
         """Move results into the caller's buffers: all of them, or none if one does not fit. Blocks."""
         for name, buffer in self.buffers.items():
-            self._check_fit(name, buffer, results)
+            if type(buffer) is Resident or buffer.shape != results[name].shape:
+                self._check_fit(name, buffer, results)
         for name, buffer in self.buffers.items():
             result = results[name]
             if type(buffer) is not Resident:
@@ -94,13 +96,19 @@ class Bindings:
         for _, allocation in self._written_memory.values():
             allocation.initialized = initialized
 
+    def release_memory(self, *, succeeded: bool) -> None:
+        """The execution has ended, so memory that was closed can go, whatever still refers to this."""
+        self.mark_outputs(initialized=succeeded)
+        self._read_memory.clear()
+        self._written_memory.clear()
+
     def _check_inputs(self, inputs: Any) -> dict[str, Any]:
         check_names(self.specs, inputs)
         checked, cost = dict(inputs), 0
         for name, value in checked.items():
             if type(value) is Memory:
                 self._read_memory[name] = _check_role(self.specs[name], value, "input")
-                checked[name] = self._read_memory[name].content
+                checked[name] = self._read_memory[name].lend()
             else:
                 cost += check_value(self.specs[name], value)
         self.costly = cost > _CHEAP_ELEMENTS
@@ -112,7 +120,7 @@ class Bindings:
             if type(value) is Memory:
                 allocation = _check_role(specs[name], value, "output")
                 self._written_memory[name] = value, allocation
-                self.buffers[name] = allocation.content
+                self.buffers[name] = allocation.lend()
             else:
                 self.buffers[name] = _check_buffer(specs[name], value)
         _check_overlap(self.inputs, self.buffers)
@@ -134,7 +142,7 @@ class Bindings:
 
 
 def _shapes_of(results: Mapping[str, Any]) -> dict[str, Shape]:
-    return {name: value.shape for name, value in results.items() if isinstance(value, np.ndarray | Resident)}
+    return {name: value.shape for name, value in results.items() if isinstance(value, _TENSORS)}
 
 
 def _check_role(spec: TensorSpec, memory: Memory, kind: str) -> Allocation:
@@ -168,45 +176,46 @@ def too_small(
 
 
 def _check_buffer(spec: TensorSpec, buffer: Any) -> Array:
-    what = f"the buffer for output {spec.name!r}"
     if spec.kind != "tensor":
         raise BadDataError(
             f"output {spec.name!r} is a {spec}, so it takes no buffer. Leave it out of `outputs`."
         )
-    if not isinstance(buffer, np.ndarray) or isinstance(buffer, np.ma.MaskedArray | np.matrix):
-        raise BadDataError(f"{what} is a {type(buffer).__name__}, but must be a plain NumPy array")
-    if buffer.dtype != spec.dtype:
-        raise BadDataError(f"{what} has dtype {buffer.dtype}, but the model gives {dtype_name(spec.dtype)}")
-    if not buffer.flags.writeable:
-        raise BadDataError(f"{what} is read-only. Pass a writable array.")
-    if not buffer.flags.c_contiguous:
-        raise BadDataError(
-            f"{what} is not C-contiguous. Pass one made by np.empty, or a whole slice of rows."
-        )
-    return buffer
-
-
-def _arrays_in(value: Any) -> Iterator[Array | Resident]:
-    if isinstance(value, np.ndarray | Resident):
-        yield value
-    elif isinstance(value, list | tuple) and value and isinstance(value[0], np.ndarray):
-        yield from (item for item in value if isinstance(item, np.ndarray))
+    if type(buffer) is not np.ndarray and (
+        not isinstance(buffer, np.ndarray) or isinstance(buffer, np.ma.MaskedArray | np.matrix)
+    ):
+        fault = f"is a {type(buffer).__name__}, but must be a plain NumPy array or a Memory"
+    elif buffer.dtype != spec.dtype:
+        fault = f"has dtype {buffer.dtype}, but the model gives {dtype_name(spec.dtype)}"
+    elif not (flags := buffer.flags).writeable:
+        fault = "is read-only. Pass a writable array."
+    elif not flags.c_contiguous:
+        fault = "is not C-contiguous. Pass one made by np.empty, or a whole slice of rows."
+    else:
+        return buffer
+    raise BadDataError(f"the buffer for output {spec.name!r} {fault}")
 
 
 def _check_overlap(inputs: Mapping[str, Any], buffers: Mapping[str, Array]) -> None:
-    others = [(f"input {name!r}", array) for name, value in inputs.items() for array in _arrays_in(value)]
+    others = []
+    for name, value in inputs.items():
+        if isinstance(value, _TENSORS):
+            others.append(("input", name, value))
+        elif isinstance(value, list | tuple) and value and isinstance(value[0], np.ndarray):
+            others += [("input", name, item) for item in value if isinstance(item, np.ndarray)]
     for name, buffer in buffers.items():
-        for other, array in others:
-            if _share_bytes(buffer, array):
+        for kind, other, tensor in others:
+            if _share_bytes(buffer, tensor):
                 raise BadDataError(
-                    f"the buffer for output {name!r} shares memory with {other}. Give it its own."
+                    f"the buffer for output {name!r} shares memory with {kind} {other!r}. Give it its own."
                 )
-        others.append((f"output {name!r}", buffer))
+        others.append(("output", name, buffer))
 
 
 def _share_bytes(first: Array | Resident, second: Array | Resident) -> bool:
     if isinstance(first, Resident) or isinstance(second, Resident):
-        return first is second
+        return isinstance(first, Resident) and isinstance(second, Resident) and first.tensor is second.tensor
+    if first.flags.owndata and second.flags.owndata:
+        return first is second and first.size > 0
     try:
         return bool(np.shares_memory(first, second, max_work=_OVERLAP_WORK))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import os
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -41,28 +42,46 @@ class _Side:
     def nbytes(self) -> int:
         return self.content.size * self.content.dtype.itemsize
 
+    def mark(self, *, initialized: bool) -> None:
+        if self.allocation is not None:
+            self.allocation.initialized = initialized
+
 
 async def copy(src: Memory | Array, dst: Memory | Array) -> None:
     """Copy all of `src` into `dst`. Both are borrowed until the await ends.
 
     Allocated `dst` ends up initialised if the copy succeeds, and uninitialised if it fails.
     """
-    target = _Side("dst", dst)
+    sides = [_Side("dst", dst)]
     if src is dst:
         return
-    if target.allocation is not None:
-        target.allocation.initialized = False
-    source = _Side("src", src)
+    try:
+        sides[0].mark(initialized=False)
+        sides.insert(0, _Side("src", src))
+        await _copy(*sides)
+        sides[1].mark(initialized=True)
+    except BaseException as error:
+        # Its frames would keep closed memory alive for as long as the error lives.
+        for failure in filter(None, (error, error.__cause__)):
+            traceback.clear_frames(failure.__traceback__)
+        raise
+    finally:
+        for side in sides:
+            del side.content, side.allocation
+
+
+async def _copy(source: _Side, target: _Side) -> None:
     shape = _check(source, target)
     stopped: Signal[None] = Signal()
-    transfer = functools.partial(_transfer, source.content, target.content, shape, stopped)
+
+    def transfer() -> None:
+        _transfer(source.content, target.content, shape, stopped)
+
     heaps = [side.content.heap for side in (source, target) if isinstance(side.content, Resident)]
     if not heaps and source.nbytes <= _SMALL_BYTES:
         transfer()
     else:
         await _off_the_loop(transfer, heaps, stopped)
-    if target.allocation is not None:
-        target.allocation.initialized = True
 
 
 async def _off_the_loop(transfer: Callable[[], None], heaps: list[Heap], stopped: Signal[None]) -> None:

@@ -20,6 +20,40 @@ class _DependencyFailed(OpFailedError):
     links = 1
 
 
+class _Gate(Signal[None]):
+    """Settles when all `fences` have signalled, one has failed, or the call is stopped."""
+
+    __slots__ = ("_watches",)
+
+    def __init__(self, fences: set[Signal[Any]], stopped: Signal[None]) -> None:
+        Signal.__init__(self)
+        self._watches: dict[Signal[Any], Callback] = {stopped: self._open}
+        if len(fences) == 1:
+            self._watches[fences.pop()] = self._open
+        else:
+            self._watches |= {fence: partial(self._arrived, fence, fences) for fence in fences}
+        for signal, callback in (watches := self._watches).items():
+            signal.when_done(callback)
+        if self._watches is not watches:  # It opened meanwhile, before all could be unsubscribed.
+            _leave(watches)
+
+    def _arrived(self, fence: Signal[Any], pending: set[Signal[Any]]) -> None:
+        pending.discard(fence)
+        if not pending or fence.error is not None:
+            self._open()
+
+    def _open(self) -> None:
+        watches, self._watches = self._watches, {}
+        _leave(watches)
+        self.settle()
+
+
+def _leave(watches: dict[Signal[Any], Callback]) -> None:
+    # A fence that never signals must not collect the calls that gave up on it.
+    for signal, callback in watches.items():
+        signal.unsubscribe(callback)
+
+
 class Dependencies:
     __slots__ = ("events", "timeout_after")
 
@@ -27,35 +61,17 @@ class Dependencies:
         self.timeout_after = check_seconds("timeout_after_fence", timeout_after)
         if type(events) is not list and (not isinstance(events, Iterable) or hasattr(events, "__await__")):
             raise BadDataError(f"events must be a list, such as [event], not {events!r:.80}")
-        self.events = [as_event(event) for event in events]
+        self.events = list(map(as_event, events))
 
     def gate(self, stopped: Signal[None]) -> Signal[None] | None:
         """Settles when all have signalled, one has failed, or the call is stopped. None if that is now."""
-        signals = [event._signal for event in self.events]
-        pending = {signal for signal in signals if not signal.done}
-        if not pending or any(signal.error is not None for signal in signals):
-            return None
-        gate: Signal[None] = Signal()
-
-        def arrived(signal: Signal[Any]) -> None:
-            pending.discard(signal)
-            if not pending or signal.error is not None:
-                gate.settle()
-
-        watches: list[tuple[Signal[Any], Callback]] = [
-            (stopped, gate.settle),
-            *((signal, partial(arrived, signal)) for signal in pending),
-        ]
-
-        def leave() -> None:
-            # A fence that never signals must not collect the calls that gave up on it.
-            for signal, callback in watches:
-                signal.unsubscribe(callback)
-
-        for signal, callback in watches:
-            signal.when_done(callback)
-        gate.when_done(leave)
-        return gate
+        pending = set()
+        for event in self.events:
+            if not event._signal.done:
+                pending.add(event._signal)
+            elif event._signal.error is not None:
+                return None
+        return _Gate(pending, stopped) if pending else None
 
     def raise_if_failed(self) -> None:
         events, self.events = self.events, []

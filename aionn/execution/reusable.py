@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, Self
 
 from aionn.errors import BadStateError
@@ -63,19 +64,21 @@ class Execution:
         self._claim(finished)
         call = Call(self._options)
         event = ExecutionEvent(finished, call.cancel, call.context)
-        # Started work keeps its model open, even if the caller drops it.
-        finished.subscribe(lambda: dispatcher)
         executor.start(dispatcher.loaded, call, bindings, finished, dependencies)
         return event
 
     def _claim(self, run: Signal[Any]) -> None:
         # By the run's own signal, so that whoever sees its event done finds the execution free.
         with self._lock:
-            if not all(current.done for current in self._running):
-                raise BadStateError("this execution is running already. Wait for it, or make another.")
+            for current in self._running:
+                if not current.done:
+                    raise BadStateError("this execution is running already. Wait for it, or make another.")
             self._running = running = [run]
-        # Or its last outputs would live as long as it does.
-        run.subscribe(running.clear)
+        # The callback holds this, and so keeps the model open even if the caller drops it.
+        run.subscribe(partial(self._release, running))
+
+    def _release(self, running: list[Signal[Any]]) -> None:
+        running.clear()  # Or its last outputs would live as long as it does.
 
 
 class Burst:
@@ -84,7 +87,8 @@ class Burst:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
         self._defaults: Options | None = None
-        self._busy = threading.Lock()
+        # Whoever takes this one item may run. Unlike a lock, it adds next to nothing to a tiny call.
+        self._turn = [None]
 
     async def __aenter__(self) -> Self:
         self._dispatcher.loaded.check_usable()
@@ -120,11 +124,13 @@ class Burst:
             options = Options(
                 timeout, options.priority if priority is None else priority, loop_timeout, options.scratch
             )
-        if not self._busy.acquire(False):
+        try:
+            self._turn.pop()
+        except IndexError:
             raise BadStateError(
                 "a burst runs one execution at a time. Wait for it, or call the model itself."
-            )
+            ) from None
         try:
             return await self._dispatcher.run(inputs, outputs, options)
         finally:
-            self._busy.release()
+            self._turn.append(None)

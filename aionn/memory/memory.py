@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import mmap
-import operator
+import numbers
 import os
 import stat
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -30,6 +31,10 @@ class Allocation:
         self.roles = roles
         self.initialized = False
 
+    def lend(self) -> Array | Resident:
+        """Its content, for one who holds this too. A stand-in left in a traceback keeps no device memory."""
+        return copy.copy(self.content) if isinstance(self.content, Resident) else self.content
+
 
 def shared_bytes(nbytes: int) -> Array:
     segment = Segment(nbytes)
@@ -45,14 +50,14 @@ class Memory:
     It is freed by `close` or by collection, once no execution and no view uses it.
     """
 
-    __slots__ = ("__weakref__", "_device", "_held")
+    __slots__ = ("__weakref__", "_heap", "_held")
 
     def __init__(self, held: Array | Allocation) -> None:
         if not isinstance(held, np.ndarray | Allocation):
             raise BadDataError("make a Memory with Memory.shared, Memory.from_file or Engine.allocate")
         self._held: Array | Allocation | None = held
         content = held.content if isinstance(held, Allocation) else held
-        self._device = content.heap.device if isinstance(content, Resident) else None
+        self._heap = content.heap if isinstance(content, Resident) else None
 
     @classmethod
     def shared(cls, nbytes: int) -> Self:
@@ -77,12 +82,14 @@ class Memory:
     @property
     def device(self) -> str | None:
         """The name of the device that holds it, or None for host memory."""
-        return self._device
+        return None if self._heap is None else self._heap.device
 
     @property
     def initialized(self) -> bool:
         held = self._held
-        return held.initialized if isinstance(held, Allocation) else held is not None
+        if isinstance(held, Allocation):
+            return held.initialized and (self._heap is None or self._heap.usable)
+        return held is not None
 
     @property
     def dtype(self) -> np.dtype[Any] | None:
@@ -113,7 +120,7 @@ class Memory:
         content = held.content if isinstance(held, Allocation) else held
         if isinstance(content, Resident):
             raise UnmappableError(
-                f"this memory is on device {self._device!r}, so the host has no view of it. Use aionn.copy."
+                f"this memory is on device {self.device!r}, so the host has no view of it. Use aionn.copy."
             )
         kind, sizes, offset = _plain_dtype(dtype), _sizes(shape), _whole("offset", offset)
         end = offset + math.prod(sizes) * kind.itemsize
@@ -122,7 +129,10 @@ class Memory:
                 f"{dtype_name(kind)} {shape_text(sizes)} at offset {offset} ends at byte {end:,}, "
                 f"but the memory has {content.nbytes:,}"
             )
-        return content.reshape(-1).view(np.uint8)[offset:end].view(kind).reshape(sizes)
+        try:
+            return content.reshape(-1).view(np.uint8)[offset:end].view(kind).reshape(sizes)
+        except ValueError as error:
+            raise BadDataError(f"no array can have shape {shape_text(sizes)}: {error}") from error
 
     def close(self) -> None:
         """Refuse new uses. Executions and views that have it already go on."""
@@ -135,19 +145,26 @@ class Memory:
         self.close()
 
     def __repr__(self) -> str:
-        held, place = self._held, self._device or "the host"
+        held, place = self._held, self.device or "the host"
         if held is None:
             return "<Memory: closed>"
         if not isinstance(held, Allocation):
             return f"<Memory: {held.nbytes:,} bytes>"
+        if self._heap is not None and not self._heap.usable:
+            return f"<Memory: on {place}, whose engine has closed>"
         state = "" if held.initialized else ", uninitialised"
         return f"<Memory: {dtype_name(held.content.dtype)} {shape_text(held.declared)} on {place}{state}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise BadDataError(
+            "a pickled Memory would share nothing. Use aionn.copy, or Memory.from_file in both processes."
+        )
 
     def _open(self) -> Array | Allocation:
         if (held := self._held) is None:
             raise BadStateError("this memory is closed")
-        if isinstance(held, Allocation) and isinstance(held.content, Resident):
-            held.content.heap.check_usable()
+        if self._heap is not None:
+            self._heap.check_usable()
         return held
 
 
@@ -161,9 +178,9 @@ def _map(file: Any, size: int, writable: bool) -> Any:
 
 
 def _whole(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < 0:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 0:
         raise BadDataError(f"{name} must be a whole number, zero or more, not {value!r}")
-    return operator.index(value)
+    return int(value)
 
 
 def _sizes(shape: Any) -> Shape:
@@ -173,8 +190,8 @@ def _sizes(shape: Any) -> Shape:
 def _plain_dtype(dtype: Any) -> np.dtype[Any]:
     try:
         kind: np.dtype[Any] = np.dtype(dtype)
-    except TypeError as error:
+    except (TypeError, ValueError, SyntaxError) as error:
         raise BadDataError(f"{dtype!r} is not a NumPy dtype") from error
-    if kind.hasobject or not kind.itemsize:
-        raise BadDataError(f"memory holds numbers, and cannot be viewed as {kind}")
+    if dtype is None or kind.hasobject or kind.shape or not kind.itemsize:
+        raise BadDataError(f"memory holds numbers, and cannot be viewed as {dtype!r}")
     return kind

@@ -7,8 +7,9 @@ import abc
 import contextlib
 import math
 import os
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,8 @@ class Heap:
         self._tensors: dict[int, DeviceTensor] = {}
         self._process = os.getpid()
         self._closed = False
+        self._users = 0
+        self._user_left = threading.Condition()
 
     def adopt(self, tensor: DeviceTensor, declared: tuple[int | None, ...] | None) -> Resident:
         self._tensors[id(tensor)] = tensor
@@ -60,21 +63,45 @@ class Heap:
         weakref.finalize(resident, self._free_soon, tensor).atexit = False
         return resident
 
+    @property
+    def usable(self) -> bool:
+        return not self._closed and self._process == os.getpid()
+
     def check_usable(self) -> None:
-        if self._closed or self._process != os.getpid():
+        if not self.usable:
             raise BadStateError(
                 f"this memory is on {self.device!r}, whose engine has closed or is in the parent process"
             )
 
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Hold off `close`, for work on a thread that its engine does not wait for."""
+        with self._user_left:
+            self.check_usable()
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._user_left:
+                self._users -= 1
+                self._user_left.notify_all()
+
     def close(self) -> None:
-        self._closed = True
+        with self._user_left:
+            self._closed = True
+            self._user_left.wait_for(lambda: not self._users)
         for tensor in self._tensors.copy().values():
             self._free(tensor)
 
     def _free_soon(self, tensor: DeviceTensor) -> None:
         # On a new thread: this may be an event loop, or a collection inside one of the driver's locks.
-        if not self._closed and self._process == os.getpid():
-            _thread.start_new_thread(self._free, (tensor,))
+        if self.usable:
+            with contextlib.suppress(RuntimeError):  # Out of threads: `close` will free it.
+                _thread.start_new_thread(self._free_unless_closed, (tensor,))
+
+    def _free_unless_closed(self, tensor: DeviceTensor) -> None:
+        with contextlib.suppress(BadStateError), self.in_use():
+            self._free(tensor)
 
     def _free(self, tensor: DeviceTensor) -> None:
         if self._tensors.pop(id(tensor), None) is not None:
@@ -83,7 +110,7 @@ class Heap:
 
 
 class Resident:
-    """A device tensor on its way through a plan. It is freed when the last reference to this goes."""
+    """A device tensor on its way through a plan. It is freed with the one that `Heap.adopt` made."""
 
     __slots__ = ("__weakref__", "declared", "free_form", "heap", "tensor")
 
