@@ -112,7 +112,7 @@ async def _execute(
         if timer is not None:
             runtime.clock.cancel(timer)
         if bindings.has_memory:
-            bindings.mark_outputs(initialized=error is None)
+            bindings.release_memory(succeeded=error is None)
         if account.fell_back:
             model.tally.fallbacks += 1
         if account.spans is not None:
