@@ -64,6 +64,7 @@ class Tally:
     __slots__ = (
         "batches",
         "completed",
+        "completed_in_batches",
         "errors",
         "fallbacks",
         "preemptions",
@@ -73,7 +74,7 @@ class Tally:
     )
 
     def __init__(self) -> None:
-        self.completed = self.refusals = self.fallbacks = self.preemptions = 0
+        self.completed = self.completed_in_batches = self.refusals = self.fallbacks = self.preemptions = 0
         self.total_time = 0.0
         self.errors: Counter[ResultCode] = Counter()
         self.batches: Counter[int] = Counter()
@@ -84,11 +85,15 @@ class Tally:
         self.total_time += seconds
         self.recent.append(seconds)
 
-    def usage(self, *, queued: int, running: int, counts_calls: bool) -> Usage:
+    def batched(self, size: int, successes: int) -> None:
+        """Count a run that `size` calls shared. So many `successes` come of it, and are counted apart."""
+        self.batches[size] += 1
+        self.completed_in_batches += successes
+
+    def usage(self, *, queued: int, running: int) -> Usage:
         batches = dict(self.batches)
-        shared = sum(runs * (size if counts_calls else 1) for size, runs in batches.items())
-        if self.completed > shared:
-            batches[1] = self.completed - shared
+        if (singles := self.completed - self.completed_in_batches) > 0:
+            batches[1] = singles
         latency = None
         if recent := sorted(self.recent.copy()):
             p50, p95, p99 = (recent[int(share * len(recent))] for share in (0.5, 0.95, 0.99))

@@ -12,6 +12,7 @@ import numpy as np
 from aionn import loops
 from aionn.errors import AionnError, BadDataError
 from aionn.execution import executor
+from aionn.execution.batching.plain import PlainSeat, board
 from aionn.execution.call import Call, Options
 from aionn.execution.dispatch import Dispatcher
 from aionn.inputs import name_arguments
@@ -37,7 +38,7 @@ class _Stream:
         self._dispatcher = dispatcher
         self._options = options
         self._concurrency = concurrency
-        self._window: deque[tuple[Call, Signal[Outputs]]] = deque()
+        self._window: deque[tuple[Call | PlainSeat, Signal[Outputs]]] = deque()
         self._arrived: Signal[None] = Signal()
         self._freed: Signal[None] = Signal()
 
@@ -75,21 +76,26 @@ class _Stream:
     async def _begin(self, item: Any) -> None:
         """Start a call for `item`, and return when there is room for the next."""
         if self._concurrency:
-            call, finished = Call(self._options), Signal[Outputs]()
-            try:
-                executor.start(
-                    self._dispatcher.loaded,
-                    call,
-                    self._dispatcher.bind(self._inputs_of(item), None),
-                    finished,
-                )
-            except AionnError as error:
-                finished.settle(error=error)
-            self._window.append((call, finished))
+            self._window.append(self._start(item))
             self._arrived.settle()
         while len(self._window) >= self._concurrency:
             self._freed = Signal()
             await loops.wait(self._freed)
+
+    def _start(self, item: Any) -> tuple[Call | PlainSeat, Signal[Outputs]]:
+        loaded, options = self._dispatcher.loaded, self._options
+        try:
+            bindings = self._dispatcher.bind(self._inputs_of(item), None)
+        except AionnError as error:
+            refused: Signal[Outputs] = Signal()
+            refused.settle(error=error)
+            return Call(options), refused
+        if bindings.profile and (seat := board(loaded, bindings.inputs, bindings.profile, options)):
+            return seat, seat
+        call = Call(options)
+        finished: Signal[Outputs] = Signal()
+        executor.start(loaded, call, bindings, finished)
+        return call, finished
 
     def _inputs_of(self, item: Any) -> dict[str, Any]:
         if not isinstance(item, Mapping):

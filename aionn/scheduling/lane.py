@@ -21,8 +21,10 @@ IDLE_SECONDS = 30.0
 # A run is in an urgent call's way if it takes this long, and so many times as long as that call.
 _LONG_SECONDS = 0.01
 _LONG_FACTOR = 2
-# For this long after that has happened, one worker is kept for such calls.
-_RESERVE_SECONDS = 1.0
+# One worker is then kept for such calls, for so many of those runs' times and within these bounds.
+# That costs throughput, so it must not outlast by much the work that another preemption would waste.
+_RESERVE_RUNS = 2
+_RESERVE_SECONDS = (0.1, 1.0)
 
 
 class QueueFull(ResourceExhaustedError):
@@ -53,7 +55,7 @@ class Lane:
         self.waiting_elsewhere: dict[object, int] = {}
         # While it has any, idle workers stay.
         self.keepers: set[object] = set()
-        self._max_pending = max_pending
+        self.max_pending = max_pending
         self._lock = threading.Lock()
         self._threads: list[threading.Thread] = []
         # Each live worker is running a job, asleep, or "coming": about to look at the queue.
@@ -70,10 +72,10 @@ class Lane:
 
     def check_room(self) -> None:
         # Jobs that a free worker is about to take are not pending.
-        if self.pending - (self.workers - len(self.running)) >= self._max_pending:
+        if self.pending - (self.workers - len(self.running)) >= self.max_pending:
             self.tally.refusals += 1
             raise QueueFull(
-                f"device {self.name!r} has {self._max_pending} calls waiting already. "
+                f"device {self.name!r} has {self.max_pending} calls waiting already. "
                 "Try again later, or raise the engine's max_pending."
             )
 
@@ -136,7 +138,9 @@ class Lane:
             return None
         now = perf_counter()
         if self.workers > 1 and (now > self._reserved_until or urgent.priority <= self._reserved_for):
-            self._reserved_for, self._reserved_until = urgent.priority, now + _RESERVE_SECONDS
+            least, most = _RESERVE_SECONDS
+            seconds = min(max(least, _RESERVE_RUNS * max(job.usual for job in in_the_way)), most)
+            self._reserved_for, self._reserved_until = urgent.priority, now + seconds
         if len(self.running) + self.queue.count(urgent.priority) < self.workers:
             return None
         # One that is about to end, by its usual time, is not worth stopping.

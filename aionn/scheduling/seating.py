@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -69,12 +71,8 @@ class WaitingRoom(Generic[P]):
         if self._arrivals.pop(passenger, True):
             return False
         kind, rows, length, width = passenger.fit
-        lengths = self._kinds[kind]
-        del lengths[length][passenger]
-        if not lengths[length]:
-            del lengths[length]
-            if not lengths:
-                del self._kinds[kind]
+        del self._kinds[kind][length][passenger]
+        self._sweep(kind, [length])
         self.elements -= rows * length * width
         return True
 
@@ -85,40 +83,52 @@ class WaitingRoom(Generic[P]):
         """The call that has waited longest, with those of its kind that are nearest in length."""
         first = self.oldest()
         width = first.fit.width
+        lines = self._kinds[first.fit.kind]
         taken: list[P] = []
         rows = used = longest = skipped = 0
-        deadline = first.deadline
-        for passenger in self._nearest(first.fit, limits.pad):
+        deadline, most_rows, most_positions = first.deadline, limits.rows, limits.elements / width
+        for passenger in _nearest(lines, first.fit.length, limits.pad):
             _, own_rows, length, _ = passenger.fit
             padded = (rows + own_rows) * (length if length > longest else longest)
+            padding = padded - used - own_rows * length
+            tightest = passenger.deadline if passenger.deadline < deadline else deadline
             if taken and (
-                rows + own_rows > limits.rows
-                or padded * width > limits.elements
-                or padded - used - own_rows * length > max(_FREE_PADDING, _PADDING_SHARE * padded)
-                or _too_slow(padded * width, min(deadline, passenger.deadline), limits)
+                rows + own_rows > most_rows
+                or padded > most_positions
+                or (padding > _FREE_PADDING and padding > _PADDING_SHARE * padded)
+                or (tightest < math.inf and _too_slow(padded * width, tightest, limits))
             ):
                 skipped += 1
-                if skipped > _MOST_SKIPPED or rows >= limits.rows:
+                if skipped > _MOST_SKIPPED or rows >= most_rows:
                     break
                 continue
             taken.append(passenger)
             rows += own_rows
-            used += own_rows * length
-            longest = max(longest, length)
-            deadline = min(deadline, passenger.deadline)
+            used = padded - padding
+            deadline = tightest
+            if length > longest:
+                longest = length
         for passenger in taken:
-            self.remove(passenger)
+            del self._arrivals[passenger], lines[passenger.fit.length][passenger]
+        self._sweep(first.fit.kind, {passenger.fit.length for passenger in taken})
+        self.elements -= used * width
         return taken
 
-    def _nearest(self, fit: Fit, pad: bool) -> Iterator[P]:
-        lengths = self._kinds[fit.kind]
-        for length in (
-            sorted(lengths, key=lambda other: (abs(other - fit.length), other)) if pad else [fit.length]
-        ):
-            yield from lengths[length]
+    def _sweep(self, kind: Hashable, lengths: Iterable[int]) -> None:
+        lines = self._kinds[kind]
+        for length in lengths:
+            if not lines[length]:
+                del lines[length]
+        if not lines:
+            del self._kinds[kind]
+
+
+def _nearest(lines: Mapping[int, Iterable[P]], length: int, pad: bool) -> Iterable[P]:
+    if not pad:
+        return lines[length]
+    by_distance = sorted(lines, key=lambda other: (abs(other - length), other))
+    return itertools.chain.from_iterable(map(lines.__getitem__, by_distance))
 
 
 def _too_slow(elements: int, deadline: float, limits: Limits) -> bool:
-    if deadline == float("inf"):
-        return False
     return (limits.seconds_for(elements) or 0.0) > _DEADLINE_SHARE * (deadline - limits.now)
