@@ -21,13 +21,17 @@ class Attempt:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Report:
-    """The account of one execution. Times are seconds, summed over its attempts."""
+    """The account of one execution. Times are seconds, summed over its attempts.
+
+    `transfers` counts the tensors that were copied between the host and the memory of a device.
+    """
 
     attempts: tuple[Attempt, ...] = ()
     fell_back: bool = False
     fenced: bool = False
     batch_size: int = 1
     inline: bool = False
+    transfers: int = 0
     queued_time: float = 0.0
     driver_time: float = 0.0
     device_time: float | None = None

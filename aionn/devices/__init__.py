@@ -7,10 +7,11 @@ from aionn.devices.contract import Device, DeviceTensor, Program, RunContext
 from aionn.devices.isolated import IsolatedDevice
 from aionn.graph import Graph
 
-_LAZY = {"OpenVinoDevice": "aionn.devices.openvino"}
+_LAZY = {"OpenVinoDevice": "aionn.devices.openvino", "ProviderDevice": "aionn.devices.providers"}
 
 if TYPE_CHECKING:
     from aionn.devices.openvino import OpenVinoDevice
+    from aionn.devices.providers import ProviderDevice
 else:
 
     def __getattr__(name: str) -> object:
@@ -19,4 +20,13 @@ else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-__all__ = ["Device", "DeviceTensor", "Graph", "IsolatedDevice", "OpenVinoDevice", "Program", "RunContext"]
+__all__ = [
+    "Device",
+    "DeviceTensor",
+    "Graph",
+    "IsolatedDevice",
+    "OpenVinoDevice",
+    "Program",
+    "ProviderDevice",
+    "RunContext",
+]

@@ -29,13 +29,14 @@ class RunContext:
     """What the engine tells a driver about one run.
 
     `threads` is how many cores the run may use. A driver that can time its hardware sets
-    `device_time`, in seconds.
+    `device_time`, in seconds. One with memory of its own adds to `transfers` each tensor that it copies
+    between that and the host.
 
     `buffers` says where outputs go. A device with `needs_buffers` finds a flat array there for every
     numeric tensor, to fill from its start. Any device may find a `DeviceTensor` of its own.
     """
 
-    __slots__ = ("_hooks", "_preempted", "_stopped", "buffers", "device_time", "threads")
+    __slots__ = ("_hooks", "_preempted", "_stopped", "buffers", "device_time", "threads", "transfers")
 
     def __init__(
         self, stopped: Signal[None], threads: int = 1, buffers: Mapping[str, Any] = _NO_BUFFERS
@@ -46,6 +47,7 @@ class RunContext:
         self._hooks: tuple[Callable[[], object], ...] = ()
         self.threads = threads
         self.device_time: float | None = None
+        self.transfers = 0
 
     @property
     def cancelled(self) -> bool:
@@ -99,6 +101,9 @@ class RunContext:
 class Program(abc.ABC):
     """A graph that is ready to run on one device."""
 
+    left_on_cpu: tuple[tuple[str, str], ...] = ()
+    """The name and op type of each node that the device's runtime computes on the CPU instead."""
+
     @abc.abstractmethod
     def run(self, inputs: Mapping[str, Any], context: RunContext) -> Mapping[str, Any]:
         """Compute every output, blocking. Up to `Device.workers` threads call this at once.
@@ -140,6 +145,9 @@ class Device(abc.ABC):
 
     needs_buffers: bool = False
     """It cannot allocate host arrays for its outputs, so the engine gives it buffers."""
+
+    keeps_temporaries: bool = False
+    """A tensor that only its own later steps read goes into memory from `allocate`, not to the host."""
 
     takes_empty_tensors: bool = True
 

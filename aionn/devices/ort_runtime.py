@@ -11,7 +11,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import onnxruntime as ort
 
-__all__ = ["QUIET", "load_error", "ort", "run_error"]
+__all__ = ["QUIET", "is_out_of_memory", "load_error", "ort", "reason", "run_error"]
 
 # For an application that imported it before us.
 ort.disable_telemetry_events()
@@ -26,31 +26,31 @@ _NOISE = re.compile(
 _SOURCE_LOCATION = re.compile(r"\S+\.(?:cc|cpp|h):\d+ (?:[^\n]*?\)(?: const)?(?: \[with [^\]]*\])? )?")
 
 
-def _reason(error: Exception) -> str:
+def reason(error: Exception) -> str:
     return " ".join(_SOURCE_LOCATION.sub("", _NOISE.sub("", str(error))).split())
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)) is not None
 
 
 def run_error(error: Exception) -> AionnError:
     """Its exception classes do not tell bad input from a fault, so this reads the message too."""
-    if _is_out_of_memory(error):
-        return OutOfMemoryError(f"ONNX Runtime ran out of memory: {_reason(error)}")
+    if is_out_of_memory(error):
+        return OutOfMemoryError(f"ONNX Runtime ran out of memory: {reason(error)}")
     kind = type(error).__name__
     refused_by_a_node = kind in ("Fail", "RuntimeException") and "terminate flag" not in str(error)
     if kind == "InvalidArgument" or refused_by_a_node:
-        return BadDataError(f"the model refused its inputs: {_reason(error)}")
-    return OpFailedError(f"ONNX Runtime failed: {_reason(error)}")
+        return BadDataError(f"the model refused its inputs: {reason(error)}")
+    return OpFailedError(f"ONNX Runtime failed: {reason(error)}")
 
 
 def load_error(error: Exception, model: str) -> AionnError:
-    if _is_out_of_memory(error):
-        return OutOfMemoryError(f"ONNX Runtime ran out of memory while loading {model}: {_reason(error)}")
+    if is_out_of_memory(error):
+        return OutOfMemoryError(f"ONNX Runtime ran out of memory while loading {model}: {reason(error)}")
     if locale := re.search(r"construct locale with name:([\w.@-]+)", str(error)):
         return BadDataError(
             f"{model} normalises text with the locale {locale[1]}, which this machine lacks. "
             f"Install it (on Debian: the `locales` package, then `locale-gen {locale[1]}`)."
         )
-    return BadDataError(f"ONNX Runtime cannot load {model}: {_reason(error)}")
+    return BadDataError(f"ONNX Runtime cannot load {model}: {reason(error)}")

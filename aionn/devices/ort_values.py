@@ -95,7 +95,7 @@ def _check_map(spec: TensorSpec, entries: dict[Any, Any]) -> None:
 
 def _to_ort_value(spec: TensorSpec, value: Any) -> ort.OrtValue:
     if isinstance(value, np.ndarray):
-        return _tensor_to_ort_value(value)
+        return tensor_to_ort_value(value)
     if _is_raw(spec.dtype):
         raise OpFailedError(f"ONNX Runtime cannot take input {spec.name!r}, of type {spec}.")
     if isinstance(value, list) and spec.dtype is not None and dict not in map(type, value):
@@ -106,7 +106,7 @@ def _to_ort_value(spec: TensorSpec, value: Any) -> ort.OrtValue:
     )
 
 
-def _tensor_to_ort_value(array: Array) -> ort.OrtValue:
+def tensor_to_ort_value(array: Array) -> ort.OrtValue:
     if array.dtype.kind == "O":
         return _strings_to_ort_value(array)
     if not _is_raw(array.dtype):
@@ -124,14 +124,14 @@ def _from_ort_value(name: str, value: ort.OrtValue) -> Any:
     if not value.has_value():
         return None
     if value.is_tensor():
-        return _tensor_from_ort_value(value)
+        return tensor_from_ort_value(value)
     type_text = value.data_type()
     if _holds_raw(type_text):
         raise OpFailedError(f"ONNX Runtime cannot return output {name!r}, of type {type_text}.")
     return _unwrapper(type_text).run(None, {"value": value})[0]
 
 
-def _tensor_from_ort_value(value: ort.OrtValue) -> Array:
+def tensor_from_ort_value(value: ort.OrtValue) -> Array:
     """Always a copy: an output that is also an input or a weight shares its memory."""
     if value.element_type() == onnx.TensorProto.STRING:
         strings: Array = value.numpy()
@@ -177,7 +177,7 @@ def _strings_to_ort_value(strings: Array) -> ort.OrtValue:
 
 
 def _sequence_to_ort_value(arrays: list[Array], dtype: np.dtype[Any]) -> ort.OrtValue:
-    feeds = {str(index): _tensor_to_ort_value(array) for index, array in enumerate(arrays)}
+    feeds = {str(index): tensor_to_ort_value(array) for index, array in enumerate(arrays)}
     builder = _sequence_builder(helper.np_dtype_to_tensor_dtype(dtype), len(arrays))
     return builder.run_with_ort_values(None, feeds)[0]
 

@@ -26,8 +26,21 @@ def _openvino(option: str, threads: int) -> Device:
     return OpenVinoDevice(option or "CPU", threads=threads, name=f"openvino:{option}" if option else None)
 
 
+def _provider(driver: str) -> Callable[[str, int], Device]:
+    def make(option: str, threads: int) -> Device:
+        from aionn.devices.providers import from_name
+
+        return from_name(f"{driver}:{option}" if option else driver, threads)
+
+    return make
+
+
 # Each is given the text after the colon and the threads, and is imported on first use.
-_DRIVERS: dict[str, Callable[[str, int], Device]] = {"openvino": _openvino}
+_DRIVERS: dict[str, Callable[[str, int], Device]] = {
+    "openvino": _openvino,
+    "webgpu": _provider("webgpu"),
+    "cuda": _provider("cuda"),
+}
 
 
 @dataclass(frozen=True)
@@ -48,6 +61,8 @@ def make_device(name: str, threads: int) -> Device:
         if not option:
             raise UnavailableDeviceError(f"{name!r} must go on with a device's name, as in 'isolated:cpu'")
         return IsolatedDevice(option, threads)
+    if driver == "ort":
+        return _provider(driver)(option, threads)
     if driver in _DRIVERS:
         return _DRIVERS[driver](option, threads)
     plugins = entry_points(group=_ENTRY_POINTS)
@@ -56,7 +71,7 @@ def make_device(name: str, threads: int) -> Device:
         hint = nearest_hint(name, [*known, *(f"isolated:{other}" for other in known)])
         raise UnavailableDeviceError(
             f"there is no device {name!r}; the devices are: {', '.join(known)}. "
-            f"Each can have 'isolated:' before it.{hint}"
+            f"Each can have 'isolated:' before it, and 'ort:<name>' is a provider of ONNX Runtime.{hint}"
         )
     device = plugins[driver].load()(*([option] if colon else []))
     if not isinstance(device, Device):
@@ -74,7 +89,7 @@ def survey(threads: int) -> list[DeviceInfo]:
         ),
     ]
     plugins = entry_points(group=_ENTRY_POINTS)
-    for name in [*_DRIVERS, *sorted(plugins.names - {*_HOSTS, *_DRIVERS, "isolated"})]:
+    for name in [*_DRIVERS, *sorted(plugins.names - {*_HOSTS, *_DRIVERS, "isolated", "ort"})]:
         try:
             device = make_device(name, threads)
             device.open()

@@ -17,7 +17,7 @@ from aionn.execution.promises import check_shape, checked_results, read_only
 from aionn.execution.runtime import OpenDevice, Runtime
 from aionn.execution.sizing import Sizer, trimmed
 from aionn.graph import Graph
-from aionn.memory.tensor import Resident, on_host
+from aionn.memory.tensor import Resident
 from aionn.scheduling.costs import Costs
 from aionn.scheduling.queue import Job, Share
 from aionn.tensors import Shape, shape_fits
@@ -62,7 +62,10 @@ class _Preempted(OpFailedError):
 
 
 class OnDevice:
-    """A program with its device. `sizer` is None for a driver of our own that allocates its outputs."""
+    """A program with its device. `sizer` is None for a driver of our own that allocates its outputs.
+
+    `staying` are the outputs that go into the device's own memory, with their types.
+    """
 
     def __init__(
         self,
@@ -73,12 +76,14 @@ class OnDevice:
         share: Share,
         graph: Graph | None = None,
         sizer: Sizer | None = None,
+        staying: Mapping[str, np.dtype[Any]] = {},
     ) -> None:
         self.runtime = runtime
         self.device = device
         self.program = program
         self.index = index
         self.sizer = sizer
+        self.staying = staying
         self._share = share
         self._has_loop = graph is not None and graph.has_loop
         self._fixed_cost = graph is not None and graph.fixed_cost
@@ -126,7 +131,7 @@ class OnDevice:
             timer = clock.call_at(began + limit, lambda: call.end_loop(limit))
         code: ResultCode | None = ResultCode.NO_ERROR
         try:
-            inputs = self._within_reach(task.inputs) if call.has_residents else task.inputs
+            inputs = self._within_reach(call, task.inputs) if call.has_residents else task.inputs
             if self.sizer is None:
                 results = dict(self.program.run(inputs, context))
             else:
@@ -157,15 +162,17 @@ class OnDevice:
                         tally.batched(account.batch_size, 1)
             if context.device_time is not None:
                 account.device_time = (account.device_time or 0.0) + context.device_time
+            if context.transfers:
+                account.transfers += context.transfers
             context._finish()
             if timer is not None:
                 clock.cancel(timer)
 
-    def _within_reach(self, inputs: Values) -> Values:
+    def _within_reach(self, call: Call, inputs: Values) -> Values:
         """The device's own memory as it is, and that of other devices staged through the host."""
         heap = self.device.heap
         return {
-            name: value.tensor if type(value) is Resident and value.heap is heap else on_host(value)
+            name: value.tensor if type(value) is Resident and value.heap is heap else call.to_host(value)
             for name, value in inputs.items()
         }
 
@@ -173,8 +180,10 @@ class OnDevice:
         self, sizer: Sizer, task: Task, inputs: Values, context: RunContext, scratch: Scratch | None
     ) -> Values:
         name = self.device.name
-        own = sizer.allocate(task.sizes, scratch)
-        given = task.given_to(self.device)
+        kept = self._allocate_staying()
+        own = sizer.allocate({out: size for out, size in task.sizes.items() if out not in kept}, scratch)
+        given = task.given_to(self.device) | {out: resident.tensor for out, resident in kept.items()}
+        targets = {**task.targets, **kept}
         context.buffers = own | given
         try:
             returned = self.program.run({name: read_only(value) for name, value in inputs.items()}, context)
@@ -188,11 +197,19 @@ class OnDevice:
             raise
         results = checked_results(name, sizer.specs, task.expected, returned, inputs, given)
         for output, buffer in given.items():
-            if results[output] is buffer and type(task.targets[output]) is Resident:
-                results[output] = task.targets[output]
+            if results[output] is buffer and type(targets[output]) is Resident:
+                results[output] = targets[output]
         for output, buffer in own.items():
             results[output] = trimmed(results[output], buffer)
         return results
+
+    def _allocate_staying(self) -> dict[str, Resident]:
+        driver, heap = self.device.driver, self.device.heap
+        return {
+            name: heap.adopt(tensor, None)
+            for name, dtype in self.staying.items()
+            if (tensor := driver.allocate(dtype, None)) is not None
+        }
 
     def _as_error(self, failure: BaseException) -> AionnError:
         error = as_aionn_error(failure, f"device {self.device.name!r}")

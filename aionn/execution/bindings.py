@@ -89,6 +89,10 @@ class Bindings:
             results[name] = memory
         return results
 
+    def uploads(self, results: dict[str, Any]) -> int:
+        """How many of `results` `deliver` has to copy to a device."""
+        return sum(type(to) is Resident and results[name] is not to for name, to in self.buffers.items())
+
     def has_residents(self) -> bool:
         return Resident in map(type, (*self.inputs.values(), *self.buffers.values()))
 

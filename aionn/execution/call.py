@@ -79,6 +79,7 @@ class Account:
     queued_time = driver_time = 0.0
     device_time: float | None = None
     batch_size = threads = 1
+    transfers = 0
 
     def __init__(self) -> None:
         self.began = self.ready = perf_counter()
@@ -104,6 +105,7 @@ class Account:
             self.spans += batch.spans
         self.batch_size = batch.batch_size
         self.fell_back = batch.fell_back
+        self.transfers = batch.transfers
         self.queued_time += batch.queued_time
         self.driver_time = batch.driver_time
         self.device_time = batch.device_time
@@ -114,6 +116,7 @@ class Account:
             fell_back=self.fell_back,
             fenced=self.fenced,
             batch_size=self.batch_size,
+            transfers=self.transfers,
             queued_time=self.queued_time,
             driver_time=self.driver_time,
             device_time=self.device_time,
@@ -199,8 +202,13 @@ class Call:
     async def staged(self, lane: Lane, values: dict[str, Any]) -> dict[str, Any]:
         """`values`, with those in device memory copied to the host."""
         if self.has_residents and any(type(value) is Resident for value in values.values()):
-            return await self.offload(lane, lambda: {name: on_host(value) for name, value in values.items()})
+            return await self.offload(lane, lambda: {name: self.to_host(v) for name, v in values.items()})
         return values
+
+    def to_host(self, value: Any) -> Any:
+        """Blocks, if `value` is on a device."""
+        self.account.transfers += type(value) is Resident
+        return on_host(value)
 
     def label(self, index: int) -> int | None:
         return index if self._step == _OWN_INDEX else self._step

@@ -9,11 +9,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from aionn.errors import OutputInsufficientSizeError, WorkCancelledError
-from aionn.execution.attempt import Values
+from aionn.execution.attempt import OnDevice, Values
 from aionn.execution.call import Call
 from aionn.execution.steps import ComputeStep
 from aionn.graph import Graph
-from aionn.memory.tensor import on_host
 from aionn.planning import Plan
 from aionn.scheduling.lane import Lane
 from aionn.signals import Fiber, Signal, ended
@@ -23,6 +22,19 @@ class StepRunner(Protocol):
     async def run(
         self, call: Call, inputs: Values, targets: Mapping[str, Any], plan_inputs: Values
     ) -> Values: ...
+
+
+def staying_on_device(plan: Plan, producer: int, graph: Graph) -> dict[str, np.dtype[Any]]:
+    """A step's temporaries that only its own device reads. Not int64: those are sizes, kept on the host."""
+    home = plan.steps[producer].device, "device"
+    return {
+        temporary.name: dtype
+        for temporary in plan.temporaries
+        if temporary.producer == producer and temporary.name not in graph.outputs
+        if temporary.spec.kind == "tensor" and (dtype := temporary.spec.dtype) is not None
+        if dtype != np.int64 and not dtype.hasobject
+        if all((plan.steps[reader].device, plan.steps[reader].kind) == home for reader in temporary.readers)
+    }
 
 
 class SimplePlan:
@@ -63,9 +75,15 @@ class CompoundPlan:
         for index, step in enumerate(plan.steps[: len(runners)]):
             self._after.append({*step.after, latest.get(step.device, -1)} - {-1})
             latest[step.device] = index
+        self._keeps_temporaries = any(
+            isinstance(runner, ComputeStep) and isinstance(runner.work, OnDevice) and runner.work.staying
+            for runner in runners
+        )
         self._is_chain = all(index - 1 in after for index, after in enumerate(self._after) if index)
 
     async def run(self, call: Call, inputs: Values, targets: Mapping[str, Any]) -> Values:
+        if self._keeps_temporaries:
+            call.has_residents = True
         given = self._absent | self._constants | inputs
         values = given.copy()
         finished: set[int] = set()
@@ -97,7 +115,7 @@ class CompoundPlan:
             # What the caller gets is theirs for good, so it cannot be their input or our constant.
             values |= await call.offload(
                 self._cpu,
-                lambda: {name: copy.deepcopy(on_host(values[name])) for name in self._passed_through},
+                lambda: {name: copy.deepcopy(call.to_host(values[name])) for name in self._passed_through},
             )
         return {name: values[name] for name in self._outputs}
 

@@ -92,6 +92,8 @@ async def _execute(
             model.observe(profile, account.driver_time)
         if call.stopped.done:
             call.stopped.result()
+        if call.has_residents:
+            account.transfers += bindings.uploads(results)
         if bindings.buffers and this_thread.is_worker:
             results = bindings.deliver(results)
         elif bindings.buffers:

@@ -15,7 +15,7 @@ from aionn.devices.cpu_support import doubts, max_opsets
 from aionn.errors import AionnError, BadDataError, DeadObjectError, OpFailedError, as_aionn_error
 from aionn.execution.attempt import OnDevice
 from aionn.execution.cache import Cache
-from aionn.execution.compound import CompoundPlan, SimplePlan, StepRunner
+from aionn.execution.compound import CompoundPlan, SimplePlan, StepRunner, staying_on_device
 from aionn.execution.control import Body, ControlStep
 from aionn.execution.custom import CustomNode, OnLoop
 from aionn.execution.fallback import Deferred, Fallback
@@ -189,6 +189,7 @@ class _Builder:
         self._by_name = {device.name: device for device, _ in devices}
         self._whole_model = whole_model and plan.simple
         self._programs = programs
+        self._left_on_cpu: dict[int, tuple[tuple[str, str], ...]] = {}
 
     def build(self, cpu_refusal: AionnError | None) -> Prepared:
         analysis, plan, graph = self._analysis, self._plan, self._analysis.graph
@@ -209,7 +210,7 @@ class _Builder:
         constants = {name: analysis.constant(name) for name in dict.fromkeys(held)}
         if steps:
             plan = dataclasses.replace(plan, steps=tuple(steps))
-        return CompoundPlan(plan, graph, runners, constants, self._runtime.cpu.lane)
+        return CompoundPlan(self._as_prepared(plan), graph, runners, constants, self._runtime.cpu.lane)
 
     def _with_original_graph(self, cpu_refusal: AionnError | None) -> SimplePlan | None:
         """None if the device needs the graph as the analysis has rewritten it."""
@@ -221,12 +222,18 @@ class _Builder:
         if not device.driver._trusted and (graph._skeleton.functions or self._plan.dropped):
             return None
         try:
-            return SimplePlan(self._plan, self._compute(0, step, graph))
+            compute = self._compute(0, step, graph)
+            return SimplePlan(self._as_prepared(self._plan), compute)
         except BadDataError:
             # The label of its opset may be all that the runtime dislikes, and a cut gets an older one.
             if not device.driver._trusted:
                 raise
             return None
+
+    def _as_prepared(self, plan: Plan) -> Plan:
+        left = self._left_on_cpu
+        steps = (dataclasses.replace(s, left_on_cpu=left.get(at, ())) for at, s in enumerate(plan.steps))
+        return dataclasses.replace(plan, steps=tuple(steps))
 
     def _piece(self, index: int, step: Step) -> StepRunner:
         analysis, placer, devices = self._analysis, self._placer, self._devices
@@ -253,8 +260,12 @@ class _Builder:
             specs = {name: analysis.spec(name) for name in graph.outputs}
             formulas = {name: formula for name in specs if (formula := analysis.formula(name)) is not None}
             sizer = Sizer(specs, formulas, specs.keys() - analysis.graph.outputs.keys(), runtime.memory_limit)
+        staying = (
+            staying_on_device(self._plan, index, analysis.graph) if device.driver.keeps_temporaries else {}
+        )
+        self._left_on_cpu[index] = tuple(program.left_on_cpu)
         fallback = None if placer.is_host(device) else placer.fallback(graph)
-        work = OnDevice(runtime, device, program, index, placer.share(device), graph, sizer)
+        work = OnDevice(runtime, device, program, index, placer.share(device), graph, sizer, staying)
         return ComputeStep(work, fallback, placer._health(), whole_model=self._whole_model)
 
     def _custom(self, index: int, step: Step) -> ComputeStep:

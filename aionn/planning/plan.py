@@ -30,6 +30,8 @@ class Step:
         inputs: The values that it is fed. Any other constant that it reads is part of the step.
         after: The steps whose outputs it reads.
         bodies: The plan of each body of an interpreted node, with the name of its attribute.
+        left_on_cpu: The name and op type of each node that the device's runtime computes on the CPU, within
+            this step. They are the nodes as that runtime has optimised them.
     """
 
     device: str
@@ -39,6 +41,7 @@ class Step:
     outputs: tuple[str, ...] = ()
     after: tuple[int, ...] = ()
     bodies: tuple[tuple[str, Plan], ...] = ()
+    left_on_cpu: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,7 @@ class Plan:
                     "device": step.device,
                     "kind": step.kind,
                     "nodes": [node._asdict() for node in step.nodes],
+                    "left_on_cpu": [{"name": name, "op_type": op} for name, op in step.left_on_cpu],
                     "inputs": list(step.inputs),
                     "outputs": list(step.outputs),
                     "after": list(step.after),

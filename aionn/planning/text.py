@@ -43,6 +43,7 @@ def _plan_lines(plan: Plan, limit: int) -> Iterator[str]:
         after = f", after {listed([str(other) for other in step.after], _VALUES)}" if step.after else ""
         yield f"{step_title(index, step)}{after}"
         yield from _reason_lines(step.nodes)
+        yield from _left_lines(step.left_on_cpu)
         yield from _temporary_lines(made.get(index, []))
         for attribute, body in step.bodies:
             # The bodies share the limit, so that nesting cannot multiply it.
@@ -53,6 +54,7 @@ def _plan_lines(plan: Plan, limit: int) -> Iterator[str]:
         steps = [step for step in rest if step.device == device]
         yield f"{counted(len(steps), 'more step' if shown else 'step')} on {shorten(device)}"
         yield from _reason_lines([node for step in steps for node in step.nodes])
+        yield from _left_lines([node for step in steps for node in step.left_on_cpu])
     if plan.constants:
         yield f"constants held by the engine: {listed(plan.constants, _VALUES)}"
     if plan.dropped:
@@ -64,11 +66,18 @@ def _reason_lines(nodes: Sequence[Placement]) -> Iterator[str]:
     for node in nodes:
         by_reason.setdefault(node.reason, []).append(node)
     for reason, alike in by_reason.items():
-        if len(alike) <= _NAMES and all(node.name for node in alike):
-            ops = ", ".join(f"{shorten(node.op_type)} '{shorten(node.name)}'" for node in alike)
-        else:
-            ops = tally((node.op_type for node in alike), _OPS)
-        yield f"  {ops}: {reason}"
+        yield f"  {_ops([(node.name, node.op_type) for node in alike])}: {reason}"
+
+
+def _left_lines(nodes: Sequence[tuple[str, str]]) -> Iterator[str]:
+    if nodes:
+        yield f"  its runtime leaves {counted(len(nodes), 'node')} on the CPU: {_ops(nodes)}"
+
+
+def _ops(nodes: Sequence[tuple[str, str]]) -> str:
+    if len(nodes) <= _NAMES and all(name for name, _ in nodes):
+        return ", ".join(f"{shorten(op_type)} '{shorten(name)}'" for name, op_type in nodes)
+    return tally((op_type for _, op_type in nodes), _OPS)
 
 
 def _temporary_lines(temporaries: Sequence[Temporary]) -> Iterator[str]:

@@ -222,11 +222,13 @@ class _FakeProgram(Program):
             finally:
                 device._linger(context)
             try:
-                return context.write(results)
+                written = context.write(results)
             except OutputInsufficientSizeError as error:
                 if not device.reports_shapes:
                     error.shapes.clear()
                 raise
+            context.transfers += sum(isinstance(value, np.ndarray) for value in written.values())
+            return written
 
     def close(self) -> None:
         self._real.close()
@@ -242,6 +244,7 @@ class _FakeProgram(Program):
             for name, value in on_host.items():
                 if isinstance(value, np.ndarray) and not value.size:
                     raise OpFailedError(f"device {self._device.name!r} cannot take the empty tensor {name!r}")
+        context.transfers += sum(isinstance(value, np.ndarray) for value in inputs.values())
         # The real device must not see the buffers: nothing is written until the holds have ended.
         unbuffered = RunContext(context._stopped, self._threads)
         try:

@@ -32,12 +32,13 @@ class Host:
 
         return bool(self._device.supports(unpack_node(node)))
 
-    def prepare(self, handle: int, graph: PackedGraph) -> None:
+    def prepare(self, handle: int, graph: PackedGraph) -> tuple[tuple[str, str], ...]:
         program = self._device.prepare(graph.unpack())
         if not isinstance(program, Program):
             raise OpFailedError(f"device {self.name!r} prepared a {type(program).__name__}, not a Program")
         self._programs[handle] = program
         process.return_free_memory()
+        return tuple(program.left_on_cpu)
 
     def run(
         self,
@@ -46,8 +47,8 @@ class Host:
         inputs: dict[str, Any],
         outputs: dict[str, Room | Resident],
         threads: int,
-    ) -> tuple[dict[str, Any], float | None]:
-        """The results, with a `Resident` for each that stays here, and the time on the device."""
+    ) -> tuple[dict[str, Any], float | None, int]:
+        """The results, with a `Resident` for each that stays here, the device's time and its transfers."""
         if stopped.done:
             stopped.result()
         rooms = {name: room for name, room in outputs.items() if isinstance(room, Room)}
@@ -70,7 +71,7 @@ class Host:
             if results[name] is not (tensor := self._tensors[kept]):
                 tensor.write(np.asarray(results[name]))
             results[name] = Resident(kept, tensor.shape)
-        return results, context.device_time
+        return results, context.device_time, context.transfers
 
     def allocate(self, handle: int, dtype: np.dtype[Any], shape: tuple[int | None, ...] | None) -> None:
         tensor = self._device.allocate(dtype, shape)

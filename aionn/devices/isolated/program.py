@@ -29,7 +29,9 @@ class IsolatedProgram(Program):
         self._supervisor = supervisor
         self._graph = PackedGraph(graph)
         self._lock = threading.Lock()
-        child, handle = supervisor.call(lambda child: (child, _prepare(child, self._graph)))
+        child, (handle, self.left_on_cpu) = supervisor.call(
+            lambda child: (child, _prepare(child, self._graph))
+        )
         self._latest: tuple[Child, Signal[int]] = child, Signal()
         self._latest[1].settle(handle)
 
@@ -54,8 +56,11 @@ class IsolatedProgram(Program):
         if context.cancelled:
             raise WorkCancelledError(f"the run on device {child.name!r} was cancelled")
 
-        def deliver(answer: tuple[dict[str, Any], float | None]) -> dict[str, Any]:
-            results, context.device_time = answer
+        def deliver(answer: tuple[dict[str, Any], float | None, int]) -> dict[str, Any]:
+            results, context.device_time, transfers = answer
+            # The child is this device's memory. A tensor that goes on to a GPU there is still one transfer.
+            crossed = sum(isinstance(value, np.ndarray) for value in (*given.values(), *results.values()))
+            context.transfers += max(crossed, transfers)
             child.served = True
             return {name: _delivered(value, context.buffers.get(name)) for name, value in results.items()}
 
@@ -70,16 +75,16 @@ class IsolatedProgram(Program):
             return self._latest[1]
 
 
-def _prepare(child: Child, graph: PackedGraph) -> int:
+def _prepare(child: Child, graph: PackedGraph) -> tuple[int, tuple[tuple[str, str], ...]]:
     handle = next(child.numbers)
     graph.check()
     try:
-        child.ask("prepare", (handle, graph), bool)
+        left_on_cpu = child.ask("prepare", (handle, graph), tuple)
         graph.check()
     except Exception:
         child.note(Note.FREE, handle)
         raise
-    return handle
+    return handle, left_on_cpu
 
 
 def _prepare_apart(child: Child, graph: PackedGraph) -> Signal[int]:
@@ -88,7 +93,7 @@ def _prepare_apart(child: Child, graph: PackedGraph) -> Signal[int]:
 
     def prepare() -> None:
         try:
-            handle.settle(_prepare(child, graph))
+            handle.settle(_prepare(child, graph)[0])
         except Lost as lost:
             handle.settle(error=lost)
         except Exception as error:
