@@ -19,7 +19,7 @@ from aionn.graph.shapes import Inference
 from aionn.graph.specs import spec_of
 from aionn.graph.view import View
 from aionn.graph.weights import Blobs, tensor_bytes
-from aionn.tensors import Array, TensorSpec
+from aionn.tensors import Array, Dimension, TensorSpec
 
 
 def analyse(
@@ -84,6 +84,15 @@ class Analysis:
         if name not in self._specs:
             self._specs[name] = self._inference.spec(name)
         return self._specs[name]
+
+    def declared_shape(self, name: str) -> tuple[Dimension, ...] | None:
+        """The shape that the model's file gives for a tensor, which may be wrong."""
+        declared = self._model.declared.get(name)
+        return (
+            None
+            if declared is None or not declared.HasField("tensor_type")
+            else spec_of(name, declared).shape
+        )
 
     def formula(self, name: str) -> ShapeFormula | None:
         """How a tensor's shape follows from the shapes of the inputs, or None if it does not."""

@@ -33,6 +33,7 @@ class PadRule:
         input_axes: The axis to pad in each input. They all have the same length in a call.
         output_axes: The axes of each output to trim to the call's own length.
         masks: The proof needs each row of these inputs to have an element that differs from the fill.
+        mask_values: For a mask that the model does arithmetic on, the value that this element must have.
     """
 
     refusal: str | None = None
@@ -40,3 +41,13 @@ class PadRule:
     input_axes: Mapping[str, int] = field(default_factory=dict)
     output_axes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     masks: tuple[str, ...] = ()
+    mask_values: Mapping[str, float] = field(default_factory=dict)
+
+
+class Refusal(Exception):
+    """Ends a proof. Raised for a node, `reason` goes on from the node's name."""
+
+    def __init__(self, reason: str, *, certain: bool = True) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.certain = certain

@@ -1,0 +1,276 @@
+"""Rules for element-wise ops, reductions and products."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+
+from aionn.graph.axes import contents
+from aionn.graph.axes.contents import ANYTHING, NOT_NEGATIVE, ORDINARY, UNIT, ZERO, Content, calculate
+from aionn.graph.axes.rules import Refusal
+from aionn.graph.axes.sizes import ONE
+from aionn.graph.axes.step import (
+    Cell,
+    Labels,
+    Operand,
+    Rule,
+    Step,
+    axis_of,
+    computed,
+    for_ops,
+    from_the_right,
+    moved,
+    without,
+)
+from aionn.graph.axes.values import Value, Zone
+
+_ELEMENTWISE = """
+Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast Ceil
+Celu Cos Cosh Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish IsInf IsNaN
+LeakyRelu Less LessOrEqual Log Max Mean Min Mish Mod Mul Neg Not Or PRelu Pow Reciprocal RegexFullMatch Relu
+Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt StringConcat Sub Sum Swish Tan Tanh
+ThresholdedRelu Where Xor
+com.microsoft.BiasGelu com.microsoft.FastGelu com.microsoft.Gelu com.microsoft.QuickGelu
+com.microsoft.QLinearAdd com.microsoft.QLinearMul com.microsoft.QLinearLeakyRelu com.microsoft.QLinearSigmoid
+ai.onnx.ml.Binarizer ai.onnx.ml.CategoryMapper ai.onnx.ml.LabelEncoder
+"""
+_REDUCTIONS = """
+ArgMax ArgMin ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
+ReduceSum ReduceSumSquare
+"""
+_IGNORE_ZEROS = ("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceSum", "ReduceSumSquare")
+
+
+def leak() -> Refusal:
+    return Refusal("works across the padded axis, and what the padding holds there would change its result")
+
+
+def _elementwise(step: Step) -> list[Value]:
+    operands = [from_the_right(step.data(index)) for index in step.present()]
+    if step.attribute("broadcast") or (step.op == "PRelu" and step.opset < 7):
+        raise Refusal("broadcasts in the manner of opset 6", certain=False)
+
+    def content(cell: Cell) -> Content:
+        return calculate(step.op, tuple(cell.contents()), step.dtype, cell.is_real)
+
+    output = range(-max(value.rank for value, _ in operands), 0)
+    return [step.combine(operands, output, content, stretch=True)]
+
+
+def _cast_like(step: Step) -> list[Value]:
+    data = step.data(0)
+    step.claim(1)
+    return [
+        step.make(data.sizes, lambda region: calculate("Cast", (data.content(region),), step.dtype, False))
+    ]
+
+
+def _clip(step: Step) -> list[Value]:
+    data = step.data(0)
+    bounds = [
+        (op, value.content() if (value := step.given(index)) else contents.spanning([step.attribute(name)]))
+        for index, op, name in ((1, "Max", "min"), (2, "Min", "max"))
+        if step.given(index) or step.attribute(name) is not None
+    ]
+
+    def content(cell: Cell) -> Content:
+        result = moved(cell)
+        for op, bound in bounds:
+            result = calculate(op, (result, bound), step.dtype, cell.is_real)
+        return result
+
+    return [step.combine([(data, range(data.rank))], range(data.rank), content)]
+
+
+def _quantize(step: Step) -> list[Value]:
+    data, scale = step.data(0), step.given(1) or Value(None)
+    if step.attribute("block_size"):
+        raise Refusal("quantizes in blocks", certain=False)
+    is_single = scale.shape in ((), (ONE,))
+    labels = without(data, [] if is_single else [step.attribute("axis", 1)])
+    return [step.combine([(data, labels)], range(data.rank), sizes=dict(enumerate(data.sizes)))]
+
+
+def is_drowned(padding: Content, kept: Content) -> bool:
+    """Whether the padding is so far below a real element that it counts for nothing in a Softmax."""
+    return padding.high == -math.inf or (padding.is_hugely_negative and kept.outweighs_a_mask)
+
+
+def _is_ignored(op: str, cell: Cell) -> bool:
+    (real,), (kept,), (padding,) = map(cell.along, Zone)
+    if op in ("ReduceMin", "ArgMin"):
+        real, kept, padding = (Content(-each.high, -each.low) for each in (real, kept, padding))
+    if op in ("ReduceMax", "ReduceMin", "ArgMax", "ArgMin"):
+        return is_drowned(padding, kept) or padding.high <= 0 <= real.low
+    if op == "ReduceLogSumExp":
+        return is_drowned(padding, kept)
+    return padding == UNIT if op == "ReduceProd" else op in _IGNORE_ZEROS and padding == ZERO
+
+
+def _reduce(step: Step) -> list[Value]:
+    data = step.data(0)
+    given = [step.attribute("axis", 0)] if step.op.startswith("Arg") else step.integers(1, "axes")
+    everything = [] if step.attribute("noop_with_empty_axes") else range(data.rank)
+    axes = [axis_of(data, axis) for axis in given or everything]
+    crossed = step.crosses(data, axes)
+    # Padding that is merged with earlier axes shifts the indices, and the last of equals may be padding.
+    picks_index = crossed is not None and step.op.startswith("Arg")
+    if picks_index and (data.sizes[axes[0]].outer or step.attribute("select_last_index")):
+        raise step.crossing()
+
+    def content(cell: Cell) -> Content:
+        if crossed is not None and cell.is_real and not _is_ignored(step.op, cell):
+            raise leak()
+        source = moved(cell)
+        if step.op in ("ReduceMax", "ReduceMin"):
+            return source._replace(unlike=None)
+        if step.op in ("ReduceMean", "ReduceSum") and source.is_ordinary and source.low >= 0:
+            return ZERO if source == ZERO else NOT_NEGATIVE
+        if step.op in ("ReduceL1", "ReduceL2", "ReduceSumSquare") and source.is_ordinary:
+            return NOT_NEGATIVE
+        if step.op in ("ReduceLogSum", "ReduceProd") and not cell.is_real:
+            return ANYTHING
+        return computed(cell) if source.is_ordinary else ANYTHING
+
+    keeps = step.attribute("keepdims", 1)
+    output = ["one" if axis in axes else axis for axis in range(data.rank) if keeps or axis not in axes]
+    return [step.combine([(data, range(data.rank))], output, content, crossed=crossed, sizes={"one": ONE})]
+
+
+def _softmax(step: Step) -> list[Value]:
+    data = step.data(0)
+    axis = axis_of(data, step.attribute("axis", -1 if step.opset >= 13 else 1))
+    crossed = step.crosses(data, [axis] if step.opset >= 13 else range(axis, data.rank))
+
+    def content(cell: Cell) -> Content:
+        (real,), (kept,), (padding,) = map(cell.along, Zone)
+        drowned = crossed is not None and is_drowned(padding, kept)
+        if crossed is not None and Zone.PADDING not in (
+            zone for label, zone in cell.zones.items() if label != crossed
+        ):
+            if not drowned:
+                raise unsure_mask() if padding.is_hugely_negative else leak()
+        elif not cell.is_real and not (kept.is_ordinary and max(real.high, padding.high) < math.inf):
+            return ANYTHING
+        if step.op == "LogSoftmax":
+            return ORDINARY if moved(cell).is_ordinary else ANYTHING
+        return ZERO if drowned and cell.zones[crossed] == Zone.PADDING else NOT_NEGATIVE
+
+    return [step.combine([(data, range(data.rank))], range(data.rank), content, crossed=crossed)]
+
+
+def unsure_mask() -> Refusal:
+    return Refusal("has the padding masked, but perhaps every real position too", certain=False)
+
+
+def _cumulate(step: Step) -> list[Value]:
+    data, (axis,) = step.data(0), step.integers(1) or []
+    # Nothing flows backwards from the padding.
+    is_safe = step.subject.is_padding and not step.attribute("reverse") and not data.sizes[axis].outer
+    crossed = step.crosses(data, [axis_of(data, axis)])
+    if crossed is not None and not is_safe:
+        raise step.crossing()
+
+    def content(cell: Cell) -> Content:
+        return ORDINARY if moved(cell).is_ordinary else ANYTHING
+
+    return [step.combine([(data, range(data.rank))], range(data.rank), content, crossed=crossed)]
+
+
+def _top_k(step: Step) -> list[Value]:
+    data = step.data(0)
+    operands = [(data, without(data, [step.attribute("axis", -1)]))]
+    values = step.combine(operands, range(data.rank), moved)
+    return [values, step.make(values.sizes, lambda _: ORDINARY)]
+
+
+def contract(step: Step, operands: Sequence[Operand], output: Labels) -> Value:
+    """A sum of products. The padding drops out where one factor is 0 and the others are finite."""
+    summed = {labels[axis] for value, labels in operands for axis in value.followed_axes} - set(output)
+    if len(summed) > step.subject.is_padding:
+        raise step.crossing()
+
+    def content(cell: Cell) -> Content:
+        factors = cell.along(Zone.PADDING)
+        vanishes = ZERO in factors and all(factor.is_ordinary for factor in factors)
+        if summed and cell.is_real and not vanishes:
+            raise leak()
+        if not all(factor.is_ordinary for factor in cell.contents()):
+            return ANYTHING
+        return ZERO if ZERO in cell.contents() else ORDINARY
+
+    return step.combine(operands, output, content, stretch=True, crossed=next(iter(summed), None))
+
+
+def _matrix(value: Value, free: str, *, is_left: bool, transposed: bool) -> Operand:
+    if value.rank == 1:
+        return value, ["inner"]
+    last = [free, "inner"] if is_left != transposed else ["inner", free]
+    return value, [*range(2 - value.rank, 0), *last]
+
+
+def _matmul(step: Step) -> list[Value]:
+    if step.attribute("transBatchA") or step.attribute("transBatchB"):
+        raise Refusal("transposes its batch axes", certain=False)
+    is_quantized = step.op in ("MatMulInteger", "QLinearMatMul", "QGemm")
+    left, right = step.data(0), step.data(3 if step.op.startswith("Q") else 1)
+    operands = [
+        _matrix(left, "left", is_left=True, transposed=bool(step.attribute("transA"))),
+        _matrix(right, "right", is_left=False, transposed=bool(step.attribute("transB"))),
+    ]
+    output: list[Hashable] = [*range(2 - max(left.rank, right.rank), 0)]
+    output += ["left"] * (left.rank > 1) + ["right"] * (right.rank > 1)
+    if is_quantized:  # 0 is not zero here, and a scale may be given for each row or column
+        parameters = [step.inputs[index] for index in step.present((2,) if step.op[0] == "M" else (1, 2))]
+        if right.differs or any(value and value.shape not in ((), (ONE,)) for value in parameters):
+            raise Refusal("has quantization parameters that may differ from row to row", certain=False)
+        result = step.combine(operands, output, stretch=True)
+    else:
+        result = contract(step, operands, output)
+    if step.op.endswith("Gemm") and step.given(bias := 6 if is_quantized else 2):
+        operands = [from_the_right(result), from_the_right(step.data(bias))]
+        result = step.combine(operands, range(-2, 0), _scaled, stretch=True)
+    elif step.attribute("activation"):
+        result = step.combine([from_the_right(result)], range(-2, 0), _scaled)
+    return [result]
+
+
+def _scaled(cell: Cell) -> Content:
+    return contents.mixed(cell.contents(), is_real=False)
+
+
+def _einsum(step: Step) -> list[Value]:
+    terms, arrow, result = step.attribute("equation").replace(" ", "").partition("->")
+    values = [step.data(index) for index in step.present()]
+    operands = [
+        (value, _letters(term, value.rank)) for term, value in zip(terms.split(","), values, strict=True)
+    ]
+    if any(len(set(labels)) < len(labels) for _, labels in operands):
+        raise Refusal("takes a diagonal", certain=False)
+    if not arrow:
+        result = "..." + "".join(
+            sorted(letter for letter in terms if letter.isalpha() and terms.count(letter) == 1)
+        )
+    hidden = max(sum(isinstance(label, int) for label in labels) for _, labels in operands)
+    return [contract(step, operands, _letters(result, len(result.replace("...", "")) + hidden))]
+
+
+def _letters(term: str, rank: int) -> list[Hashable]:
+    before, dots, after = term.partition("...")
+    return [*before, *(range(len(before) + len(after) - rank, 0) if dots else ()), *after]
+
+
+RULES: dict[str, Rule] = {
+    **for_ops(_ELEMENTWISE, _elementwise),
+    **for_ops(_REDUCTIONS, _reduce),
+    **for_ops("Softmax LogSoftmax", _softmax),
+    **for_ops("QuantizeLinear com.microsoft.QuantizeLinear", _quantize),
+    **for_ops("DequantizeLinear com.microsoft.DequantizeLinear", _quantize),
+    **for_ops("Gemm MatMul MatMulInteger QLinearMatMul", _matmul),
+    **for_ops("com.microsoft.FusedGemm com.microsoft.FusedMatMul com.microsoft.QGemm", _matmul),
+    "CastLike": _cast_like,
+    "Clip": _clip,
+    "CumSum": _cumulate,
+    "Einsum": _einsum,
+    "TopK": _top_k,
+}

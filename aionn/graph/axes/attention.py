@@ -1,0 +1,137 @@
+"""Rules for the ops that do all of attention at once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from aionn.graph.axes.arithmetic import is_drowned, leak, unsure_mask
+from aionn.graph.axes.contents import ANYTHING, ORDINARY, UNIT, ZERO, Content
+from aionn.graph.axes.layers import by_sample
+from aionn.graph.axes.rules import Refusal
+from aionn.graph.axes.sizes import ONE
+from aionn.graph.axes.step import Cell, Labels, Operand, Rule, Step
+from aionn.graph.axes.values import Value, Zone
+
+_SCORES = (0, None, "query", "key")
+
+
+def _attend(
+    step: Step,
+    sources: Sequence[Operand],
+    masks: Sequence[Operand],
+    output: Labels,
+    *,
+    is_additive: bool,
+    is_causal: bool,
+) -> Value:
+    """`sources` are the queries, the keys and the values. Padded keys must be hidden by the one mask."""
+    operands = [*sources, *map(_unstretched, masks)]
+    keys = [value.sizes[labels.index("key")] for value, labels in operands if "key" in labels]
+    if not step.subject.is_padding or not any(size.is_followed for size in keys):
+        if is_causal and any(
+            labels[axis] == "query" for value, labels in sources for axis in value.followed_axes
+        ):
+            raise step.crossing()
+        return step.combine(operands, output)
+    if is_causal or len(masks) > 1 or step.attribute("softcap") or any(size.outer for size in keys):
+        raise Refusal("is not known to ignore padding", certain=False)
+
+    def content(cell: Cell) -> Content:
+        *padded, hidden = cell.along(Zone.PADDING)
+        kept = cell.along(Zone.KEPT)[-1]
+        is_hidden = bool(masks) and (hidden.is_hugely_negative if is_additive else hidden == ZERO)
+        is_safe = is_hidden and (is_drowned(hidden, kept) if is_additive else kept == UNIT)
+        if cell.is_real and not (is_safe and all(each.is_ordinary for each in padded)):
+            raise unsure_mask() if is_hidden and not is_safe else leak()
+        is_finite = is_safe and kept.is_ordinary and all(each.is_ordinary for each in cell.contents()[:-1])
+        return ORDINARY if cell.is_real or is_finite else ANYTHING
+
+    return step.combine(operands, output, content, crossed="key")
+
+
+def _unstretched(operand: Operand) -> Operand:
+    value, labels = operand
+    return value, [None if size == ONE else label for size, label in zip(value.sizes, labels, strict=True)]
+
+
+def _sequence(value: Value, label: str) -> Operand:
+    if value.rank not in (3, 4):
+        raise Refusal("has packed inputs", certain=False)
+    return value, [0, label, None] if value.rank == 3 else [0, None, label, None]
+
+
+def _scores(value: Value) -> Operand:
+    return value, _SCORES[4 - value.rank :]
+
+
+def _by_sample_only(
+    step: Step, samples: Sequence[int], biases: Sequence[int], ranks: Sequence[int]
+) -> list[Value]:
+    """With a cache of past keys only rows are followed."""
+    if step.subject.is_padding:
+        raise Refusal("is not known to ignore padding", certain=False)
+    operands = [by_sample(step.data(index)) for index in step.present(samples)]
+    for bias in map(step.data, step.present(biases)):
+        operands.append(_unstretched(by_sample(bias)) if bias.rank == 4 else (bias, [None] * bias.rank))
+    return [step.combine(operands, range(rank)) for rank in ranks]
+
+
+def _attention(step: Step) -> list[Value]:
+    query = step.data(0)
+    if step.present(range(4, len(step.inputs))) or any(step.wanted[1:]):
+        return _by_sample_only(step, [0, 1, 2, 4, 5, 6], [3], [query.rank, 4, 4, 4])
+    sources = [_sequence(query, "query"), _sequence(step.data(1), "key"), _sequence(step.data(2), "key")]
+    masks = [_scores(step.data(index)) for index in step.present([3])]
+    output = [0, "query", "hidden"] if query.rank == 3 else [0, "head", "query", "hidden"]
+    is_causal = step.has_attributes_besides(
+        "scale", "softcap", "q_num_heads", "kv_num_heads", "softmax_precision"
+    )
+    is_additive = bool(masks) and not step.is_boolean(3)
+    return [_attend(step, sources, masks, output, is_additive=is_additive, is_causal=is_causal)]
+
+
+def _fused(step: Step, sources: Sequence[Operand], mask: int, bias: int) -> list[Value]:
+    masks: list[Operand] = [_scores(step.data(index)) for index in step.present([bias])]
+    if step.given(mask):
+        value = step.data(mask)
+        if value.rank not in (1, 2, 3) or not value.followed_axes:
+            raise Refusal("has a mask that is not known to hold an entry for each row", certain=False)
+        masks.append((value, [[0], [0, "key"], [0, "query", "key"]][value.rank - 1]))
+        if step.subject.is_padding and step.attribute("mask_filter_value", -1e4) > -1e4:
+            raise leak()
+    is_causal = bool(step.attribute("unidirectional") or step.attribute("do_rotary"))
+    output = [0, "query", "hidden"]
+    return [_attend(step, sources, masks, output, is_additive=not step.given(mask), is_causal=is_causal)]
+
+
+def _self_attention(step: Step) -> list[Value]:
+    if step.present([4, 6]):
+        raise Refusal("keeps past keys", certain=False)
+    data = step.data(0)
+    return _fused(step, [_sequence(data, "query"), _sequence(data, "key")], 3, 5)
+
+
+def _multi_head_attention(step: Step) -> list[Value]:
+    if step.present(range(6, len(step.inputs))) or any(step.wanted[1:]):
+        return _by_sample_only(step, [0, 1, 2, 4, 6, 7], [5], [3, 4, 4])
+    labels = ("query", "key", "key")
+    return _fused(step, [_sequence(step.data(index), label) for index, label in enumerate(labels)], 4, 5)
+
+
+def _rotary_embedding(step: Step) -> list[Value]:
+    data = step.data(0)
+    operands = [_sequence(data, "position")]
+    if step.given(3):
+        operands.append((step.data(3), [0, "position"]))
+    else:
+        operands += [(step.data(index), [0, "position", None]) for index in (1, 2)]
+    output = [0, "position", "hidden"] if data.rank == 3 else [0, "head", "position", "hidden"]
+    return [step.combine(operands, output, sizes=dict(zip(output, data.sizes, strict=True)))]
+
+
+RULES: dict[str, Rule] = {
+    "Attention": _attention,
+    "RotaryEmbedding": _rotary_embedding,
+    "com.microsoft.Attention": _self_attention,
+    "com.microsoft.MultiHeadAttention": _multi_head_attention,
+}

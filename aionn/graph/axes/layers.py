@@ -1,0 +1,207 @@
+"""Rules for the layers of neural networks and for classical models."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+from aionn.graph.axes.contents import ANYTHING, ORDINARY
+from aionn.graph.axes.layout import reshaped, size_of
+from aionn.graph.axes.rules import Refusal
+from aionn.graph.axes.sizes import ONE, product
+from aionn.graph.axes.step import Operand, Rule, Step, axis_of, computed, for_ops, from_the_right, without
+from aionn.graph.axes.values import Unknown, Value
+
+_PER_SAMPLE = """
+AveragePool Conv ConvInteger ConvTranspose DepthToSpace GlobalAveragePool GlobalLpPool GlobalMaxPool
+GroupNormalization InstanceNormalization LRN LpPool MaxPool QLinearConv SpaceToDepth com.microsoft.FusedConv
+com.microsoft.QLinearAveragePool com.microsoft.QLinearGlobalAveragePool
+"""
+_PREDICTORS = "LinearRegressor SVMRegressor TreeEnsemble TreeEnsembleRegressor"
+_CLASSIFIERS = "LinearClassifier SVMClassifier TreeEnsembleClassifier"
+
+
+def by_sample(value: Value) -> Operand:
+    """Labelled for an op that keeps only the first axis apart."""
+    return value, [0, *[None] * (value.rank - 1)]
+
+
+def _per_sample(step: Step) -> list[Value]:
+    # The indices of MaxPool count the samples before, so there is no rule for that output.
+    is_other_data = {"GridSample": 1, "FusedConv": 3}.get(step.op, 0)
+    operands = [by_sample(step.data(index)) for index in step.present(sorted({0, is_other_data}))]
+    return [step.combine(operands, range(operands[0][0].rank))]
+
+
+def _along(axes: Callable[[Step, Value], Iterable[int]], *, is_tame: bool = True) -> Rule:
+    """The rule of an op that keeps its input's shape and works across these axes."""
+
+    def rule(step: Step) -> list[Value]:
+        data = step.data(0)
+        operands = [(data, without(data, axes(step, data)))]
+        content = computed if is_tame else lambda cell: ORDINARY if cell.is_real else ANYTHING
+        return [step.combine(operands, range(data.rank), content, sizes=dict(enumerate(data.sizes)))]
+
+    return rule
+
+
+def _batch_norm_axes(step: Step, data: Value) -> Iterable[int]:
+    if (
+        step.attribute("training_mode")
+        or any(step.wanted[1:])
+        or (step.opset < 7 and not step.attribute("is_test"))
+    ):
+        raise Refusal("is in training mode, and so uses the statistics of the whole batch")
+    if data.rank == 1:
+        return []
+    return [1] if step.attribute("spatial", 1) else range(1, data.rank)
+
+
+def _hardmax_axes(step: Step, data: Value) -> Iterable[int]:
+    axis = axis_of(data, step.attribute("axis", -1 if step.opset >= 13 else 1))
+    return [axis] if step.opset >= 13 else range(axis, data.rank)
+
+
+def _layer_norm(step: Step) -> list[Value]:
+    data = step.data(0)
+    axis = axis_of(data, step.attribute("axis", -1))
+    step.combine([(data, without(data, range(axis, data.rank)))], range(data.rank))
+    operands = [from_the_right(step.data(index)) for index in step.present()]
+    result = step.combine(operands, range(-data.rank, 0), stretch=True)
+    statistics = step.make([*data.sizes[:axis], *[ONE] * (data.rank - axis)], lambda _: ANYTHING)
+    return [result, statistics, statistics]
+
+
+def _skip_layer_norm(step: Step) -> list[Value]:
+    data, skip = step.data(0), step.data(1)
+    step.combine([(data, without(data, [-1]))], range(data.rank))
+    result = step.combine([from_the_right(data), from_the_right(skip)], range(-data.rank, 0), stretch=True)
+    statistics = step.make([*data.sizes[:-1], ONE], lambda _: ANYTHING)
+    return [result, statistics, statistics, result]
+
+
+def _embed_layer_norm(step: Step) -> list[Value]:
+    if step.subject.is_padding:
+        raise Refusal("is not known to ignore padding", certain=False)
+    operands = [by_sample(step.data(index)) for index in step.present((0, 1, 7))]
+    if (positions := step.given(8)) and positions.sizes[:1] != (ONE,):
+        operands.append(by_sample(step.data(8)))
+    result = step.combine(operands, range(3), sizes={1: operands[0][0].sizes[1]})
+    return [result, step.combine(operands, [0]), result]
+
+
+def _resize(step: Step) -> list[Value]:
+    data = step.data(0)
+    axes = [axis_of(data, axis) for axis in step.attribute("axes") or range(data.rank)]
+    if step.attribute("coordinate_transformation_mode") in ("tf_crop_and_resize", "tf_half_pixel_for_nn"):
+        raise Refusal("may shift every axis", certain=False)
+    if step.given(3) and (wanted := step.elements(3)):
+        if step.attribute("keep_aspect_ratio_policy", "stretch") != "stretch" and set(axes) & {
+            *data.followed_axes
+        }:
+            raise step.crossing()
+        sizes = {axis: size_of(step, element) for axis, element in zip(axes, wanted, strict=True)}
+        changed = [axis for axis, size in sizes.items() if size != data.sizes[axis]]
+        if any(sizes[axis].is_followed for axis in changed):
+            raise step.counting()
+    else:
+        index = 2 if step.op == "Resize" and step.opset > 10 else 1
+        scales = step.elements(index) if step.given(index) else step.attribute("scales")
+        if any(size_of(step, scale).is_followed for scale in scales):
+            raise step.counting()
+        if any(
+            scale is Unknown.STEADY and data.sizes[axis].is_followed
+            for axis, scale in zip(axes, scales, strict=True)
+        ):
+            raise step.unreadable()
+        changed = [axis for axis, scale in zip(axes, scales, strict=True) if scale != 1]
+    return [step.combine([(data, without(data, changed))], range(data.rank))]
+
+
+def _recurrent(step: Step) -> list[Value]:
+    data, is_batch_first = step.data(0), step.attribute("layout")
+    labels = ["batch", "time", None] if is_batch_first else ["time", "batch", None]
+    state = ["batch", "way", "hidden"] if is_batch_first else ["way", "batch", "hidden"]
+    steps = ["batch", "time", "way", "hidden"] if is_batch_first else ["time", "way", "batch", "hidden"]
+    operands: list[Operand] = [(data, labels)]
+    operands += [(step.data(index), ["batch"]) for index in step.present([4])]
+    operands += [
+        (step.data(index), [label if label == "batch" else None for label in state])
+        for index in step.present([5, 6])
+    ]
+    crossed = None
+    if step.crosses(data, [time := labels.index("time")]) is not None:
+        # Only going forwards do the real steps come before the padding, and the last state is after it.
+        is_forward = step.attribute("direction", "forward") == "forward"
+        if not is_forward or any(step.wanted[1:]) or step.given(4) or data.sizes[time].outer:
+            raise step.crossing()
+        crossed = "time"
+    result = step.combine(operands, steps, crossed=crossed)
+    return [result] if crossed else [result, *[step.combine(operands, state)] * 2]
+
+
+def _last_axis(step: Step) -> list[Value]:
+    data = step.data(0)
+    return [step.combine([(data, without(data, [-1]))], range(data.rank))]
+
+
+def _tabular(*ranks: int) -> Rule:
+    """The rule of an op that takes tables. To these ops a vector is one sample, not a column."""
+
+    def rule(step: Step) -> Sequence[Value]:
+        tables = [step.data(index) for index in step.present()]
+        if any(table.rank < 2 for table in tables):
+            raise step.crossing()
+        return [step.combine(list(map(by_sample, tables)), range(rank)) for rank in ranks]
+
+    return rule
+
+
+def _one_hot_encoder(step: Step) -> list[Value]:
+    data = step.data(0)
+    return [step.combine([(data, range(data.rank))], range(data.rank + 1), lambda _: ORDINARY)]
+
+
+def _array_feature_extractor(step: Step) -> list[Value]:
+    data, indices = step.data(0), step.data(1)
+    picked = reshaped(step, indices, [product(indices.sizes)])
+    output = [*(range(data.rank - 1) or ["one"]), "picked"]
+    return [step.combine([(data, without(data, [-1])), (picked, ["picked"])], output, sizes={"one": ONE})]
+
+
+def _distances(step: Step) -> list[Value]:
+    return [step.combine([(step.data(0), [0, None]), (step.data(1), [1, None])], range(2))]
+
+
+def _string_normalizer(step: Step) -> list[Value]:
+    if step.attribute("stopwords"):
+        raise Refusal("drops elements, so the size of its result depends on the data")
+    return [step.data(0)]
+
+
+def _in_ml(names: str) -> str:
+    return " ".join(f"ai.onnx.ml.{name}" for name in names.split())
+
+
+RULES: dict[str, Rule] = {
+    **for_ops(f"{_PER_SAMPLE} GridSample", _per_sample),
+    **for_ops("LayerNormalization RMSNormalization SimplifiedLayerNormalization", _layer_norm),
+    **for_ops("GRU LSTM RNN", _recurrent),
+    **for_ops("Resize Upsample", _resize),
+    **for_ops(_in_ml(f"{_PREDICTORS} FeatureVectorizer") + " TfIdfVectorizer", _tabular(2)),
+    **for_ops(_in_ml(_CLASSIFIERS), _tabular(1, 2)),
+    **for_ops(_in_ml("Imputer Scaler"), _along(lambda _, data: range(data.rank > 1, data.rank))),
+    "BatchNormalization": _along(_batch_norm_axes),
+    "Hardmax": _along(_hardmax_axes),
+    "LpNormalization": _along(lambda step, _: [step.attribute("axis", -1)], is_tame=False),
+    "MeanVarianceNormalization": _along(lambda step, _: step.attribute("axes", [0, 2, 3]), is_tame=False),
+    "StringNormalizer": _string_normalizer,
+    "ai.onnx.ml.ArrayFeatureExtractor": _array_feature_extractor,
+    "ai.onnx.ml.Normalizer": _along(lambda _, data: range(data.rank > 1, data.rank), is_tame=False),
+    "ai.onnx.ml.OneHotEncoder": _one_hot_encoder,
+    "ai.onnx.ml.ZipMap": _tabular(1),
+    "com.microsoft.CDist": _distances,
+    "com.microsoft.EmbedLayerNormalization": _embed_layer_norm,
+    "com.microsoft.MatMulNBits": _last_axis,
+    "com.microsoft.SkipLayerNormalization": _skip_layer_norm,
+    "com.microsoft.SkipSimplifiedLayerNormalization": _skip_layer_norm,
+}
