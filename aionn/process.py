@@ -44,6 +44,10 @@ def scratch_prefix(pid: int) -> str:
     return f"aionn-{pid}-"
 
 
+exiting = threading.Event()
+"""Once it is set, whoever was not yet watched must start no long native call."""
+
+
 def watch(owner: ThreadOwner) -> None:
     _owners[id(owner)] = owner
 
@@ -63,6 +67,7 @@ def _after_fork() -> None:
 
 @atexit.register
 def _before_exit() -> None:
+    exiting.set()
     # A daemon thread that comes back from native code during finalization aborts the process.
     waits = [owner.before_exit() for owner in _watched()]
     deadline = time.monotonic() + _EXIT_GRACE

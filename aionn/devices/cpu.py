@@ -17,7 +17,7 @@ from aionn.devices.contract import Device, Program, RunContext
 from aionn.devices.cpu_support import CpuSupport
 from aionn.devices.ort_runtime import QUIET, load_error, ort, run_error
 from aionn.devices.ort_values import make_runner
-from aionn.errors import AionnError
+from aionn.errors import AionnError, WorkCancelledError
 from aionn.graph import Graph
 from aionn.graph.weights import OWN_BLOB
 
@@ -170,6 +170,8 @@ class CpuProgram(Program):
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.add_session_config_entry("session.load_model_format", "ONNX")
         with source as model, self._in_build:
+            if process.exiting.is_set():
+                raise WorkCancelledError("the interpreter is exiting")
             try:
                 session = ort.InferenceSession(
                     model,

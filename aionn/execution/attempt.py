@@ -111,7 +111,9 @@ class OnDevice:
 
     def _estimate(self, elements: int) -> tuple[float, float]:
         """The seconds that a run can be counted on to take, and those that it may well take."""
-        least, usual = self._costs.measured(elements) or (0.0, math.inf)
+        if (measured := self._costs.measured(elements)) is None:
+            return 0.0, math.inf
+        least, usual = measured
         return usual if self._fixed_cost else least, math.inf if self._has_loop else usual
 
     def _work(self, call: Call, task: Task, context: RunContext, elements: int, threads: int) -> Values:
