@@ -152,7 +152,7 @@ class Engine:
         except BaseException:
             loading.abandon()
             raise
-        return CompiledModel(Dispatcher(loading.result.result(), priority))
+        return CompiledModel(self, Dispatcher(loading.result.result(), priority))
 
     async def allocate(
         self, roles: Iterable[TensorSpec], shape: Sequence[int | None] | None = None

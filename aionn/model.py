@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from aionn import loops
+from aionn.errors import BadStateError
 from aionn.execution.batching.settings import BatchingStatus
 from aionn.execution.call import check_count
 from aionn.execution.dispatch import Dispatcher
@@ -19,13 +20,17 @@ from aionn.scheduling.queue import Priority
 from aionn.tensors import TensorSpec
 from aionn.usage import Usage
 
+if TYPE_CHECKING:
+    from aionn.engine import Engine
+
 _WARM_UP_RUNS = 3
 
 
 class CompiledModel:
     """A loaded model. Any number of tasks, on any number of event loops, may await it at once."""
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, engine: Engine, dispatcher: Dispatcher) -> None:
+        self._engine = engine
         self._dispatcher = dispatcher
         self._loaded = dispatcher.loaded
         self._positions = [name for name, spec in self.inputs.items() if spec.required]
@@ -45,6 +50,19 @@ class CompiledModel:
     @property
     def plan(self) -> Plan:
         return self._loaded.plan
+
+    @property
+    def engine(self) -> Engine:
+        return self._engine
+
+    @property
+    def alive(self) -> bool:
+        """Whether it is open, and no device of its plan has died. The next call restarts one that has."""
+        try:
+            self._loaded.check_usable()
+        except BadStateError:
+            return False
+        return all(device.driver.alive for device in self._loaded.devices.values())
 
     @property
     def batching(self) -> BatchingStatus:

@@ -160,6 +160,11 @@ class Device(abc.ABC):
     _runs_only_for_callers = False
     """The engine starts no run of its own on it: no check, no warm-up and no measurement."""
 
+    @property
+    def alive(self) -> bool:
+        """False from the death of its process or machine until its restart. It must not block."""
+        return True
+
     def open(self) -> None:  # noqa: B027 (optional)
         """Start the device, or raise to say why it cannot start."""
 

@@ -1,0 +1,90 @@
+"""`aionn serve`."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+
+import aionn
+from aionn.cli.commands import Devices, Fallback, Threads, Timeout
+
+_MIB = 1 << 20
+
+
+def _parse_fills(arguments: Sequence[str]) -> dict[str, Any]:
+    fills = {}
+    for argument in arguments:
+        name, _, text = argument.rpartition("=")
+        if not name or name in fills:
+            raise aionn.BadDataError(f"--pad wants INPUT=VALUE, once for each input, got {argument!r}")
+        try:
+            fills[name] = json.loads(text)
+        except ValueError:
+            fills[name] = text
+    return fills
+
+
+def serve(
+    models: Annotated[
+        list[str],
+        typer.Argument(metavar="[NAME=]MODEL...", help="ONNX files, hf:// addresses or model folders."),
+    ],
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 picks a free one.")] = 8000,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
+    device: Devices = None,
+    fallback: Fallback = None,
+    threads: Threads = None,
+    isolate: Annotated[bool, typer.Option("--isolate", help="Run each model in a child process.")] = False,
+    batch: Annotated[bool, typer.Option(help="Let requests that wait together share a run.")] = True,
+    max_batch: Annotated[int, typer.Option(min=1, metavar="N", help="The most rows in a run.")] = 64,
+    pad: Annotated[
+        list[str] | None,
+        typer.Option(metavar="INPUT=VALUE", help="Pad this input to batch unequal lengths. Repeatable."),
+    ] = None,
+    timeout: Timeout = None,
+    max_requests: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Requests in progress; more are refused.")
+    ] = 1024,
+    max_body: Annotated[int, typer.Option(min=1, metavar="MIB", help="The largest request body.")] = 64,
+    drain: Annotated[
+        int, typer.Option(min=0, metavar="SECONDS", help="How long requests may go on after SIGTERM.")
+    ] = 30,
+) -> None:
+    """Serve models over HTTP, with the Open Inference Protocol v2. Set AIONN_TOKEN to require a token."""
+    try:
+        from aionn.serve import Limits, server
+    except ModuleNotFoundError as error:
+        raise aionn.BadStateError(
+            f"serving needs the package {error.name!r}. Install it with: pip install 'aionn[serve]'"
+        ) from error
+    from aionn.serve.repository import Placement
+
+    if pad and not batch:
+        raise typer.BadParameter("--pad needs batching. Drop --no-batch.")
+    batching = aionn.Batching(max_batch, _parse_fills(pad or ()) or None) if batch else None
+    body_bytes = max_body * _MIB
+    settings = server.Settings(
+        models=models,
+        host=host,
+        port=port,
+        # Taken out, so that child processes do not inherit it.
+        token=os.environ.pop("AIONN_TOKEN", None),
+        threads=threads,
+        placement=Placement(devices=device or (), fallback=fallback, isolate=isolate, batching=batching),
+        limits=Limits(
+            body_bytes=body_bytes,
+            tensor_bytes=2 * body_bytes,
+            held_bytes=8 * body_bytes,
+            requests=max_requests,
+        ),
+        timeout=timeout,
+        drain_seconds=drain,
+    )
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("aionn").setLevel(logging.INFO)
+    server.run(settings)

@@ -1,0 +1,93 @@
+"""Receiving a request's body, and inflating it, within the limits."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator
+from typing import TypeAlias
+
+import anyio
+from starlette.types import Message, Receive
+
+from aionn import BadDataError, ResourceExhaustedError
+from aionn.serve.failures import ClientGoneError, HttpError, quoted
+from aionn.serve.limits import Limits, Ticket, too_large
+from aionn.serve.pacing import STEP_BYTES, Steps
+
+Body: TypeAlias = bytes | bytearray
+
+_COMPRESSED_STEP = 16 * 1024
+_GZIP = 16 + zlib.MAX_WBITS
+
+
+def read_length(name: str, value: bytes) -> int:
+    if not value.isdigit() or len(value) > 20:
+        raise BadDataError(
+            f"the header {name} must be a number of bytes, not {quoted(value.decode('latin-1'))}"
+        )
+    return int(value)
+
+
+def body_too_large(limits: Limits, when: str = "") -> ResourceExhaustedError:
+    return too_large(f"the request's body is over the limit of {limits.body_bytes} bytes{when}")
+
+
+async def receive_rest(message: Message, receive: Receive, declared: int, ticket: Ticket) -> bytearray:
+    """The body that begins with `message`. `declared` bytes are reserved for it already."""
+    limits, body = ticket.limits, bytearray()
+    with anyio.move_on_after(limits.transfer_seconds):
+        while message["type"] == "http.request":
+            chunk = message.get("body", b"")
+            if (size := len(body) + len(chunk)) > limits.body_bytes:
+                raise body_too_large(limits)
+            if size > declared:
+                ticket.reserve(size - declared)
+                declared = size
+            body += chunk
+            if not message.get("more_body"):
+                return body
+            message = await receive()
+        raise ClientGoneError
+    raise HttpError(408, f"the request's body did not arrive within {limits.transfer_seconds:g} s")
+
+
+def inflate(body: Body, encoding: bytes, ticket: Ticket) -> Steps[Body]:
+    name = encoding.decode("latin-1").strip().lower()
+    if name in ("", "identity"):
+        return body
+    if name not in ("gzip", "x-gzip", "deflate"):
+        raise HttpError(415, f"the Content-Encoding {quoted(name)} is not supported. Use gzip or deflate.")
+    # Measured first and kept only in a second pass, so that a bomb takes no memory.
+    size = 0
+    for piece in _pieces(body, name):
+        if (size := size + len(piece)) > ticket.limits.body_bytes:
+            raise body_too_large(ticket.limits, " once it is inflated")
+        yield
+    ticket.reserve(size)
+    inflated = bytearray()
+    for piece in _pieces(body, name):
+        inflated += piece
+        yield
+    return inflated
+
+
+def _pieces(body: Body, encoding: str) -> Iterator[bytes]:
+    window = _GZIP
+    if encoding == "deflate":
+        # Some clients leave out the zlib header that the standard asks for.
+        has_header = len(body) > 1 and body[0] & 15 == 8 and int.from_bytes(body[:2]) % 31 == 0
+        window = zlib.MAX_WBITS if has_header else -zlib.MAX_WBITS
+    view, position = memoryview(body), 0
+    stream = zlib.decompressobj(window)
+    while not stream.eof or position < len(body):
+        if stream.eof:  # gzip allows several members in a row.
+            stream = zlib.decompressobj(window)
+        given = view[position : position + _COMPRESSED_STEP]
+        try:
+            piece = stream.decompress(given, STEP_BYTES)
+        except zlib.error as error:
+            raise BadDataError(f"the request's body is not valid {encoding}: {error}") from error
+        if not (piece or given or stream.eof):
+            raise BadDataError(f"the request's {encoding} body is cut short")
+        position += len(given) - len(stream.unused_data if stream.eof else stream.unconsumed_tail)
+        yield piece

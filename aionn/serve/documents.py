@@ -1,0 +1,158 @@
+"""Reading a request's JSON. The `data` arrays of a large one stay text, and are parsed piece by piece."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import orjson
+
+from aionn import BadDataError
+from aionn.serve.body import Body
+from aionn.serve.limits import MIB, too_large
+from aionn.serve.pacing import Steps
+
+PIECE_BYTES = 32 * 1024
+_OUTLINE_BYTES = 256 * 1024
+_LONGEST_VALUE = 4 * MIB
+_FIRST_WINDOW = 512
+
+# Possessive, so that hostile text cannot make them backtrack.
+_NEXT_STRING = re.compile(rb'[^"]*+("(?:[^"\\]++|\\.)*+")([ \t\r\n]*+:[ \t\r\n]*+\[)?', re.DOTALL)
+_DEPTH_CHANGES = np.zeros(256, np.int8)
+_DEPTH_CHANGES[list(b"[{")] = 1
+_DEPTH_CHANGES[list(b"]}")] = -1
+
+
+@dataclass(frozen=True)
+class LongArray:
+    """A JSON array in `body`. `cuts` are its two brackets and some commas, each with the depth there."""
+
+    body: Body
+    cuts: list[tuple[int, int]]
+
+    @property
+    def most_items(self) -> int:
+        return (self.cuts[-1][0] - self.cuts[0][0]) // 2
+
+    def pieces(self) -> Iterator[tuple[int, list[Any]]]:
+        """What lies between the cuts, each in the lists that are open there, with the depth at its start."""
+        for (start, opened), (end, unclosed) in zip(self.cuts, self.cuts[1:], strict=False):
+            yield opened, parse(b"[" * opened + self.body[start + 1 : end] + b"]" * unclosed)
+
+
+def parse(text: Body) -> Any:
+    try:
+        try:
+            return orjson.loads(text)
+        except orjson.JSONDecodeError:
+            if b"NaN" not in text and b"Infinity" not in text:
+                raise
+            return json.loads(text.decode(), parse_float=_finite)
+    except (ValueError, RecursionError) as error:
+        # A position would be that in a piece, so it could mislead.
+        reason = error.msg if isinstance(error, json.JSONDecodeError) else error
+        raise BadDataError(f"the request is not valid JSON: {reason}") from None
+
+
+def _finite(text: str) -> float:
+    if math.isinf(number := float(text)):
+        raise ValueError("a number is too large for any float")
+    return number
+
+
+def read_short(text: Body, most_depth: int) -> Any:
+    if text.count(b"[") + text.count(b"{") > most_depth:
+        _check_depth(_Scanner().scan(text)[0].max(), most_depth)
+    return parse(text)
+
+
+def read_long(body: Body, end: int, most_depth: int) -> Steps[tuple[Any, dict[str, LongArray]]]:
+    """The document in `body[:end]`, with a key in place of each `data` array, and those arrays by key."""
+    outline, arrays = bytearray(), dict[str, LongArray]()
+    # Random, so that no string of the client's can pass for a key.
+    prefix = secrets.token_hex(8)
+    scanner, position, scanned, paused = _Scanner(), 0, 0, 0
+    while (room := _OUTLINE_BYTES - len(outline)) > 0:
+        found = _NEXT_STRING.match(body, position, min(end, position + room))
+        if found is None:
+            break
+        is_data = found[2] is not None and found[1] == b'"data"'
+        outline += body[position : found.end() - is_data]
+        position = found.end()
+        if is_data:
+            scanner.scan(outline[scanned:])
+            scanned = len(outline)
+            array = yield from _find_array(body, position - 1, end, scanner.depth, most_depth)
+            arrays[key := f"{prefix}{len(arrays)}"] = array
+            outline += b'"%s"' % key.encode()
+            position = array.cuts[-1][0] + 1
+            yield
+        if len(outline) - paused > PIECE_BYTES // 8:
+            paused = len(outline)
+            yield
+    if end - position > room:
+        depths, _ = _Scanner().scan(outline + body[position : position + PIECE_BYTES])
+        _check_depth(depths.max(), most_depth)
+        raise too_large(
+            f"the request's JSON, without its data, is over the limit of {_OUTLINE_BYTES} bytes. "
+            "If binary tensors follow it, send the header Inference-Header-Content-Length."
+        )
+    return read_short(outline + body[position:end], most_depth), arrays
+
+
+def _find_array(body: Body, start: int, end: int, outer_depth: int, most_depth: int) -> Steps[LongArray]:
+    cuts, scanner = [(start, 1)], _Scanner()
+    position, size = start, _FIRST_WINDOW
+    while position < end:
+        size = min(2 * size, PIECE_BYTES)
+        window = body[position : min(end, position + size)]
+        depths, commas = scanner.scan(window)
+        closed = np.flatnonzero(depths == 0)
+        length = int(closed[0]) + 1 if closed.size else len(window)
+        _check_depth(outer_depth + depths[:length].max(), most_depth)
+        if closed.size:
+            return LongArray(body, [*cuts, (position + length - 1, 1)])
+        if commas.size:
+            cuts.append((position + int(commas[-1]), int(depths[commas[-1]])))
+        position += length
+        if position - cuts[-1][0] > _LONGEST_VALUE:
+            raise too_large(
+                f"a JSON value is over the limit of {_LONGEST_VALUE} bytes. Send it as binary data."
+            )
+        yield
+    raise BadDataError("the request is not valid JSON: an array is never closed")
+
+
+def _check_depth(depth: int, most_depth: int) -> None:
+    if depth > most_depth:
+        raise BadDataError(f"the request's JSON is nested deeper than the limit of {most_depth}")
+
+
+class _Scanner:
+    """Follows the nesting of JSON text that comes in windows, and sees through strings."""
+
+    depth = 0
+    _in_string = _escaped = False
+
+    def scan(self, window: Body) -> tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]:
+        """The depth after each byte, and the positions of the commas. `window` is not empty."""
+        if self._escaped:
+            window = b"_" + window[1:]
+        if b"\\" in window:
+            window = window.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        self._escaped = window.endswith(b"\\")
+        codes = np.frombuffer(window, np.uint8)
+        if self._in_string or b'"' in window:
+            inside = np.logical_xor.accumulate(codes == ord('"')) ^ self._in_string
+            self._in_string = bool(inside[-1])
+            codes = codes * ~inside
+        depths = np.cumsum(_DEPTH_CHANGES.take(codes), dtype=np.int32) + self.depth
+        self.depth = int(depths[-1])
+        return depths, np.flatnonzero(codes == ord(","))
