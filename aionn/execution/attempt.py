@@ -17,7 +17,7 @@ from aionn.execution.promises import check_shape, checked_results, read_only
 from aionn.execution.runtime import OpenDevice, Runtime
 from aionn.execution.sizing import Sizer, trimmed
 from aionn.graph import Graph
-from aionn.memory.tensor import Resident
+from aionn.memory.tensor import DeviceTensor, Resident
 from aionn.scheduling.costs import Costs
 from aionn.scheduling.queue import Job, Share
 from aionn.tensors import Shape, shape_fits
@@ -137,7 +137,11 @@ class OnDevice:
             if self.sizer is None:
                 results = dict(self.program.run(inputs, context))
             else:
-                results = self._run_checked(self.sizer, task, inputs, context, call.scratch)
+                kept = self._allocate_staying()
+                try:
+                    results = self._run_checked(self.sizer, task, inputs, context, call.scratch, kept)
+                finally:
+                    kept.clear()  # Or a failure's traceback would hold the device's memory.
             if task.targets:
                 _check_room(results, task.targets)
             return results
@@ -179,13 +183,17 @@ class OnDevice:
         }
 
     def _run_checked(
-        self, sizer: Sizer, task: Task, inputs: Values, context: RunContext, scratch: Scratch | None
+        self,
+        sizer: Sizer,
+        task: Task,
+        inputs: Values,
+        context: RunContext,
+        scratch: Scratch | None,
+        kept: Mapping[str, Resident],
     ) -> Values:
         name = self.device.name
-        kept = self._allocate_staying()
         own = sizer.allocate({out: size for out, size in task.sizes.items() if out not in kept}, scratch)
         given = task.given_to(self.device) | {out: resident.tensor for out, resident in kept.items()}
-        targets = {**task.targets, **kept}
         context.buffers = own | given
         try:
             returned = self.program.run({name: read_only(value) for name, value in inputs.items()}, context)
@@ -199,8 +207,8 @@ class OnDevice:
             raise
         results = checked_results(name, sizer.specs, task.expected, returned, inputs, given)
         for output, buffer in given.items():
-            if results[output] is buffer and type(targets[output]) is Resident:
-                results[output] = targets[output]
+            if results[output] is buffer and isinstance(buffer, DeviceTensor):
+                results[output] = kept.get(output) or task.targets[output]
         for output, buffer in own.items():
             results[output] = trimmed(results[output], buffer)
         return results

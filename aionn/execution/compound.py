@@ -94,7 +94,10 @@ class CompoundPlan:
                 {name: targets[name] for name in step.outputs if name in targets} if targets else targets
             )
             feed = {name: values[name] for name in step.inputs}
-            values.update(await self._runners[index].run(call, feed, own_targets, given))
+            try:
+                values.update(await self._runners[index].run(call, feed, own_targets, given))
+            finally:
+                feed.clear()  # A failure's traceback must not hold temporaries, here or below.
             finished.add(index)
             for name in step.inputs:
                 if name in self._readers and self._readers[name] <= finished:
@@ -111,6 +114,9 @@ class CompoundPlan:
             known |= error.shapes
             error.shapes = {name: known[name] for name in self._outputs if name in known}
             raise
+        finally:
+            for name in self._readers:
+                values.pop(name, None)
         if self._passed_through:
             # What the caller gets is theirs for good, so it cannot be their input or our constant.
             values |= await call.offload(

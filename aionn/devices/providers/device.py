@@ -55,6 +55,7 @@ class ProviderDevice(Device):
         if threads is not None and (isinstance(threads, bool) or not isinstance(threads, int) or threads < 1):
             raise BadDataError(f"threads must be a whole number of at least 1, not {threads!r}")
         self.name = name or f"ort:{provider}"
+        self.takes_empty_tensors = provider != WEBGPU  # Its Softmax and ReduceMax fail on them.
         self._provider_name = provider
         self._options = _as_text({} if options is None else options)
         self._threads = threads or process.usable_cores()
