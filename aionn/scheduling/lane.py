@@ -70,14 +70,20 @@ class Lane:
         elsewhere = self.waiting_elsewhere
         return self.queue.size + sum(elsewhere.copy().values()) if elsewhere else self.queue.size
 
-    def check_room(self) -> None:
+    def is_full(self) -> bool:
         # Jobs that a free worker is about to take are not pending.
-        if self.pending - (self.workers - len(self.running)) >= self.max_pending:
-            self.tally.refusals += 1
-            raise QueueFull(
-                f"device {self.name!r} has {self.max_pending} calls waiting already. "
-                "Try again later, or raise the engine's max_pending."
-            )
+        return self.pending - (self.workers - len(self.running)) >= self.max_pending
+
+    def check_room(self) -> None:
+        if self.is_full():
+            raise self.refusal()
+
+    def refusal(self) -> QueueFull:
+        self.tally.refusals += 1
+        return QueueFull(
+            f"device {self.name!r} has {self.max_pending} calls waiting already. "
+            "Try again later, or raise the engine's max_pending."
+        )
 
     def wait_for(self, priority: Priority, share: Share, own: float) -> float:
         """About how many seconds a new job would wait, by what is known of those before it."""

@@ -74,15 +74,17 @@ class Batcher:
         seat = CallSeat(call, values, fit, self._lane.name)
         if call.deadline < math.inf:
             self._check_deadline(call, fit.elements)
-        self.add(seat, bounded=not call.account.admitted)
+        if not self.add(seat, bounded=not call.account.admitted):
+            raise self._lane.refusal()
         call.stopped.when_done(partial(self.leave, seat))
         return seat
 
-    def add(self, seat: Seat[Any], *, bounded: bool) -> None:
+    def add(self, seat: Seat[Any], *, bounded: bool) -> bool:
+        """False if it is `bounded` and the queue is full."""
         priority, lane = seat.priority, self._lane
         with self._lock:
-            if bounded:
-                lane.check_room()
+            if bounded and lane.is_full():
+                return False
             if self._tickets[priority] is None:
                 self._issue_ticket(priority)
             else:
@@ -90,6 +92,7 @@ class Batcher:
             self._rooms[priority].add(seat)
         if seat.stopped:  # Closing the model stopped it before there was a room to leave.
             self.leave(seat)
+        return True
 
     def leave(self, seat: Seat[Any]) -> None:
         seat.stopped = True

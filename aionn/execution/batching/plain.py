@@ -58,6 +58,7 @@ class PlainSeat(Seat[Outputs]):
     def answer(self, results: Values, batch: Account) -> None:
         model, since, now = self._model, self.since, perf_counter()
         model.tally.succeeded(now - since)
+        model.tally.fallbacks += batch.fell_back
         del model.running[self]
         self.settle(Outputs(results, partial(_report, batch, since, self.until or now, now)))
 
@@ -92,12 +93,13 @@ def board(model: LoadedModel, inputs: Values, profile: Profile, options: Options
     model.running[seat] = seat
     try:
         model.check_usable()
-        batcher.add(seat, bounded=True)
+        if batcher.add(seat, bounded=True):
+            return seat
     except AionnError:
-        del model.running[seat]
-        seat.settle()
-        return None
-    return seat
+        pass
+    del model.running[seat]
+    seat.settle()
+    return None
 
 
 def _report(batch: Account, began: float, left_queue: float, ended: float) -> Report:
