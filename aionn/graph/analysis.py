@@ -60,6 +60,7 @@ class Analysis:
         self._model = model = flatten(graph._skeleton, graph._blobs, keep)
         self._inference = Inference(model, shapes=shapes)
         self._specs = dict(graph.inputs)
+        self._declared = {value.name: value.type for value in graph._skeleton.graph.value_info}
         self._cutter = Cutter(model, graph._skeleton.ir_version, max_opsets, self.spec)
         view = View(model.graph, dict(model.opsets), self.spec, self._load)
         self._flat = view.flat_nodes
@@ -86,13 +87,9 @@ class Analysis:
         return self._specs[name]
 
     def declared_shape(self, name: str) -> tuple[Dimension, ...] | None:
-        """The shape that the model's file gives for a tensor, which may be wrong."""
-        declared = self._model.declared.get(name)
-        return (
-            None
-            if declared is None or not declared.HasField("tensor_type")
-            else spec_of(name, declared).shape
-        )
+        """The shape that the model's file gives for an inner tensor, which may be wrong."""
+        spec = spec_of(name, self._declared[name]) if name in self._declared else None
+        return spec.shape if spec and spec.kind == "tensor" else None
 
     def formula(self, name: str) -> ShapeFormula | None:
         """How a tensor's shape follows from the shapes of the inputs, or None if it does not."""

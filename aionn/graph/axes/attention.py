@@ -25,7 +25,7 @@ def _attend(
     is_causal: bool,
 ) -> Value:
     """`sources` are the queries, the keys and the values. Padded keys must be hidden by the one mask."""
-    operands = [*sources, *map(_unstretched, masks)]
+    operands = [*sources, *(_unstretched(*mask) for mask in masks)]
     keys = [value.sizes[labels.index("key")] for value, labels in operands if "key" in labels]
     if not step.subject.is_padding or not any(size.is_followed for size in keys):
         if is_causal and any(
@@ -49,8 +49,7 @@ def _attend(
     return step.combine(operands, output, content, crossed="key")
 
 
-def _unstretched(operand: Operand) -> Operand:
-    value, labels = operand
+def _unstretched(value: Value, labels: Labels) -> Operand:
     return value, [None if size == ONE else label for size, label in zip(value.sizes, labels, strict=True)]
 
 
@@ -72,7 +71,7 @@ def _by_sample_only(
         raise Refusal("is not known to ignore padding", certain=False)
     operands = [by_sample(step.data(index)) for index in step.present(samples)]
     for bias in map(step.data, step.present(biases)):
-        operands.append(_unstretched(by_sample(bias)) if bias.rank == 4 else (bias, [None] * bias.rank))
+        operands.append(_unstretched(bias, [0, None, None, None][4 - bias.rank :]))
     return [step.combine(operands, range(rank)) for rank in ranks]
 
 

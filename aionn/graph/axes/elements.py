@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,7 +46,7 @@ def fold(step: Step) -> Array | None:
     if step.op in ("Shape", "Size") and first.shape is not None:
         sizes = list(map(as_element, first.shape))
         if step.op == "Size":
-            return np.array(functools.reduce(functools.partial(_calculate, "Mul"), sizes, 1), object)
+            return np.array(_product(sizes), object)
         return np.array(sizes[step.attribute("start", 0) : step.attribute("end")], object)
     given = [value for value in step.inputs if value is not None]
     if all(value.elements is None for value in given):
@@ -86,11 +86,14 @@ def _fold(step: Step, arrays: Sequence[Array]) -> Any:
         starts, ends = step.integers(1, "starts") or [], step.integers(2, "ends") or []
         return first[list(slice_range(len(first), starts[0], ends[0], (step.integers(4) or [1])[0]))]
     if op == "ReduceProd" and is_whole and first.ndim == 1 and not step.attribute("noop_with_empty_axes"):
-        total = functools.reduce(functools.partial(_calculate, "Mul"), first.flat, 1)
-        return np.full([1] * step.attribute("keepdims", 1), total, object)
+        return np.full([1] * step.attribute("keepdims", 1), _product(first.flat), object)
     if op == "ConstantOfShape" and is_whole and math.prod(first.flat) <= MOST_ELEMENTS:
         return np.full(first.tolist(), int(step.attribute("value").numpy().item()), object)
     return None
+
+
+def _product(elements: Iterable[Element]) -> Element:
+    return functools.reduce(functools.partial(_calculate, "Mul"), [1, *elements])
 
 
 def _unknown(elements: Sequence[Element]) -> Unknown:
@@ -137,4 +140,5 @@ def _on_sizes(op: str, left: Element, right: Element) -> Element | None:
         return product([left, other])
     if op == "Div" and (quotient := left.over(other)) is not None:
         return as_element(quotient)
-    return {"Sub": 0, "Equal": 1, "Max": left, "Min": left}.get(op) if left == other else None
+    with_itself: dict[str, Element] = {"Sub": 0, "Equal": 1, "Max": left, "Min": left}
+    return with_itself.get(op) if left == other else None

@@ -10,6 +10,7 @@ from aionn.graph.axes.rules import Refusal
 from aionn.graph.axes.sizes import FOLLOWED, ONE, Size, product
 from aionn.graph.axes.step import (
     Cell,
+    Operand,
     Rule,
     Step,
     axis_of,
@@ -226,6 +227,13 @@ def _pad(step: Step) -> list[Value]:
     return [step.combine([(data, without(data, changed))], range(data.rank), content)]
 
 
+def _reverse_sequence(step: Step) -> list[Value]:
+    data = step.data(0)
+    operands: list[Operand] = [(data, without(data, [step.attribute("time_axis", 0)]))]
+    operands.append((step.data(1), [step.attribute("batch_axis", 1)]))
+    return [step.combine(operands, range(data.rank), first_moved)]
+
+
 def _trilu(step: Step) -> list[Value]:
     data = step.data(0)
     # Padding at the end moves no element to the other side of the diagonal, but rows before a call's do.
@@ -245,6 +253,7 @@ RULES: dict[str, Rule] = {
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
+    "ReverseSequence": _reverse_sequence,
     "Slice": _slice,
     "Split": _split,
     "Squeeze": _squeeze,

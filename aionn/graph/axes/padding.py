@@ -14,7 +14,7 @@ from aionn.graph.axes.sizes import FOLLOWED
 from aionn.graph.axes.step import PADDING
 from aionn.graph.axes.values import Region, Value, Zone
 from aionn.graph.axes.walk import Walk
-from aionn.tensors import TensorSpec
+from aionn.tensors import Dimension, TensorSpec
 
 if TYPE_CHECKING:
     from aionn.graph.analysis import Analysis
@@ -86,7 +86,7 @@ def _input_axes(analysis: Analysis, rows: RowRule, fills: Mapping[str, Any]) -> 
     return axes
 
 
-def _length_labels(analysis: Analysis, axes: Mapping[str, int]) -> set[object]:
+def _length_labels(analysis: Analysis, axes: Mapping[str, int]) -> set[Dimension]:
     shapes = {name: analysis.graph.inputs[name].shape or () for name in axes}
     # Some exporters give every axis of varying size one name, which then says nothing.
     return {shapes[name][axis] for name, axis in axes.items()} - {

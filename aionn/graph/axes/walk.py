@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -120,7 +121,7 @@ class Walk:
             self.nodes_passed += 1
 
     def _outputs(self, node: ir.Node, wanted: Sequence[bool]) -> Sequence[Value]:
-        inputs = [value and self._read(value, node) for value in node.inputs]
+        inputs = [None if value is None else self._read(value, node) for value in node.inputs]
         dtype = self._analysis.spec(node.outputs[0].name or "").dtype
         step = Step(node, inputs, wanted, dtype, self._subject, self.symbols)
         differs = any(
@@ -145,7 +146,7 @@ class Walk:
         if key not in _RULES:
             if any(value and value.counts for value in step.inputs):
                 raise step.counting()
-            raise Refusal(f"is not known to keep positions along {self._subject.axis} apart", certain=False)
+            raise Refusal(f"is not known to be independent along {self._subject.axis}", certain=False)
         try:
             outputs = _RULES[key](step)
             step.check_claimed()
@@ -162,7 +163,7 @@ class Walk:
         content = mixed((value.content() for value in inputs if value), is_real=False)
         return [Value(None, {(): ANYTHING if _bodies(node) else content})] * len(node.outputs)
 
-    def _branches(self, node: ir.Node) -> list[Value]:
+    def _branches(self, node: ir.Node) -> Sequence[Value]:
         """The outputs of an `If` that goes the same way in both runs."""
         elements = self._read(node.inputs[0], node).elements
         known = None if elements is None else elements.flat[0]
@@ -257,7 +258,8 @@ def _is_known(node: ir.Node) -> bool:
 
 
 def _title(node: ir.Node) -> str:
-    if node.name:
+    # onnx-ir makes up such names, and they are not in the user's file.
+    if node.name and not re.fullmatch(rf"node_{re.escape(node.op_type)}_\d+", node.name):
         return f"The node {node.name!r} ({node.op_type})"
     return f"The {node.op_type} node that gives {node.outputs[0].name!r}"
 
