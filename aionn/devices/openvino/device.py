@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +10,8 @@ from aionn import process
 from aionn.devices.contract import Device, Program
 from aionn.devices.openvino.compiler import FORMAT, Compiler
 from aionn.devices.openvino.program import OpenVinoProgram
-from aionn.devices.openvino.runtime import reason, runtime
-from aionn.errors import BadDataError, OpFailedError, UnavailableDeviceError
+from aionn.devices.openvino.runtime import NeverFreedInChild, reason, runtime
+from aionn.errors import BadDataError, UnavailableDeviceError
 from aionn.graph import Graph
 
 if TYPE_CHECKING:
@@ -24,12 +23,10 @@ _PRECISIONS: Mapping[str, Mapping[str, str]] = {
     "bf16": {"INFERENCE_PRECISION_HINT": "bf16"},
     "auto": {},
 }
-# One run copies while the other computes.
-_ACCELERATOR_WORKERS = 2
 _HANDOFF_SECONDS = 1e-4
 
 
-class OpenVinoDevice(Device):
+class OpenVinoDevice(Device, NeverFreedInChild):
     """OpenVINO on one of its devices. The names "openvino" and "openvino:GPU" stand for one of these.
 
     Args:
@@ -68,7 +65,7 @@ class OpenVinoDevice(Device):
         self._config = {**_PRECISIONS[precision], **(config or {})}
         self._precision = precision
         self.name = name or ("openvino" if self._device == "CPU" else f"openvino:{device}")
-        self.workers = self._threads or _ACCELERATOR_WORKERS
+        self.workers = self._threads or 1
 
     def open(self) -> None:
         ov = runtime.module()
@@ -91,23 +88,10 @@ class OpenVinoDevice(Device):
         return OpenVinoProgram(graph, self._compiler, self._compiler.compile(graph))
 
     def prepare_and_save(self, graph: Graph, path: Path) -> Program:
-        compiled = self._compiler.compile(graph)
-        program = OpenVinoProgram(graph, self._compiler, compiled)
-        try:
-            self._compiler.save(compiled, path)
-        except (OpFailedError, OSError):  # Not every device can export, and the disk may be full.
-            with contextlib.suppress(OSError):
-                path.unlink()
-        return program
+        return OpenVinoProgram(graph, self._compiler, self._compiler.compile_and_save(graph, path))
 
     def restore(self, graph: Graph, path: Path) -> Program:
         return OpenVinoProgram(graph, self._compiler, self._compiler.restore(path))
-
-    def after_fork(self) -> None:
-        """Being watched is enough: the child never frees the core."""
-
-    def before_exit(self) -> Callable[[float], None]:
-        return lambda _patience: None
 
     def _hardware(self, core: Any) -> list[str]:
         """Its name, and then all else that decides what is compiled for it."""
@@ -130,7 +114,7 @@ class OpenVinoDevice(Device):
         return found
 
     def _is_present(self, core: Any) -> bool:
-        # Listing the devices loads every plugin. AUTO and HETERO are not listed: they would use the CPU unasked.
+        # Listing loads every plugin. AUTO and HETERO are not listed, and would use the CPU unasked.
         return self._device == "CPU" or any(
             self._device in (found, found.partition(".")[0], f"{found}.0") for found in core.available_devices
         )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aionn.devices.openvino.integers import SLICE_BOUNDS, fits_32_bits
+from aionn.devices.openvino.admission import SLICE_BOUNDS, fits_32_bits
 from aionn.errors import AionnError, BadDataError, OpFailedError
 
 # It does some integer work in float32, which is exact below this.

@@ -4,134 +4,144 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-
 from aionn import process
 from aionn.devices.contract import Program, RunContext
+from aionn.devices.openvino.admission import Admission
 from aionn.devices.openvino.compiler import Compiled, Compiler
-from aionn.devices.openvino.integers import INT32, fits_32_bits, only_slice_bounds
-from aionn.devices.openvino.runtime import native
+from aionn.devices.openvino.requests import Requests
+from aionn.devices.openvino.runtime import NeverFreedInChild, native
 from aionn.errors import AionnError, OpFailedError, WorkCancelledError
 from aionn.graph import Graph
-from aionn.tensors import Array
+from aionn.tensors import Array, Shape
 
+# Stopping a run of a dynamic model costs a compilation, so one that is known to be this brief may finish.
+_BRIEF = 0.1
+_SHAPES_KEPT = 1024
 # The form for runs side by side is compiled once such runs have taken this long without it.
 _PATIENCE = 0.2
 # It holds the weights a second time, so a model above this share of the memory does without.
 _MEMORY_SHARE = 1 / 16
-# These turn NaN into a number, which would hide that an input is bad. Softmax does so with infinity too.
-_HIDING_NAN = frozenset({"Clip", "Exp", "HardSigmoid", "Max", "MaxPool", "Min", "Relu", "Softmax"})
+_CANCELLATION_POLL = 0.005
 
 
-class OpenVinoProgram(Program):
+class OpenVinoProgram(Program, NeverFreedInChild):
+    """One form of the model takes a run at a time, with all threads. Another takes runs side by side.
+
+    A run that ends half way spoils its form for the others, so the second gets only brief runs, of
+    shapes that have worked before. It is compiled in the background, if runs keep asking for it.
+    """
+
     def __init__(self, graph: Graph, compiler: Compiler, compiled: Compiled) -> None:
         self._graph = graph
         self._compiler = compiler
-        # By position, because OpenVINO renames values. It makes a constant of an input's default.
-        self._inputs = [name for name, spec in graph.inputs.items() if not spec.has_default]
+        self._admission = Admission(graph)
+        # By position, because OpenVINO renames values.
         self._outputs = [output.name for output in graph._skeleton.graph.output]
         ports = len(compiled.model.inputs), len(compiled.model.outputs) - bool(compiled.checks)
-        if ports != (len(self._inputs), len(self._outputs)):
+        if ports != (len(self._admission.names), len(self._outputs)):
             raise OpFailedError(f"OpenVINO has changed the inputs or outputs of {graph.name}")
-        self._slice_bounds = only_slice_bounds(graph._skeleton.graph)
-        self._hides_nan = any(node.op_type in _HIDING_NAN for node in graph._skeleton.graph.node)
-        self._alone = self._side_by_side = _Requests(compiled)
-        self._shared_for = 0.0
-        self._may_build = threading.Lock()
+        self._action = f"run {graph.name}"
+        self._alone = Requests(compiled)
+        self._turn = threading.Lock()
+        self._side_by_side: Requests | None = None
+        self._brief: set[tuple[Shape, ...]] = set()
+        self._wanted_for = 0.0
+        self._repairer: threading.Thread | None = None
+        self._repair_failure: Exception | None = None
         self._builder: threading.Thread | None = None
         process.watch(self)
 
     def run(self, inputs: Mapping[str, Any], context: RunContext) -> dict[str, Any]:
-        if len(inputs) > len(self._inputs):
-            overridden = ", ".join(map(repr, sorted(inputs.keys() - self._inputs)))
-            raise OpFailedError(f"OpenVINO cannot override the default of the input {overridden}")
-        arrays = [self._admitted(name, inputs[name]) for name in self._inputs]
-        requests = self._alone if context.threads > 1 else self._side_by_side
-        began = perf_counter()
-        with native(f"run {self._graph.name}"):
-            results = requests.run(arrays, context)
-        if context.threads == 1 and requests is self._alone:
-            self._note_shared(perf_counter() - began)
+        arrays = self._admission.admit(inputs)
+        shapes = tuple([array.shape for array in arrays])
+        results = None
+        if context.threads == 1 and shapes in self._brief and (form := self._side_by_side) is not None:
+            results = self._run_side_by_side(form, arrays, context)
+        if results is None:
+            results = self._run_alone(arrays, shapes, context)
         return dict(zip(self._outputs, results, strict=True))
 
     def close(self) -> None:
-        if self._builder is not None:
-            self._builder.join()
-        self._alone.close()
-        self._side_by_side.close()
+        for thread in filter(None, (self._repairer, self._builder)):
+            thread.join()
+        self._side_by_side = None
+        del self._alone
 
-    def after_fork(self) -> None:
-        self._builder = None
+    def _run_side_by_side(
+        self, form: Requests, arrays: list[Array], context: RunContext
+    ) -> list[Array] | None:
+        """None if the form was spoilt meanwhile: then neither a result nor an error can be trusted."""
+        try:
+            with native(self._action):
+                results = form.run(arrays, context, interruptible=False)
+            if not form.spoilt:
+                return results
+        except AionnError:
+            if not form.spoilt:
+                raise
+        self._side_by_side = None
+        return None
 
-    def before_exit(self) -> Callable[[float], None]:
-        # The engine cancels the runs, and `runtime` waits for them. This is watched only for the fork.
-        return lambda _patience: None
+    def _run_alone(self, arrays: list[Array], shapes: tuple[Shape, ...], context: RunContext) -> list[Array]:
+        self._take_turn(context)
+        try:
+            form, brief, began = self._alone, shapes in self._brief, perf_counter()
+            with native(self._action):
+                results = form.run(arrays, context, interruptible=not (brief and form.compiled.dynamic))
+            self._note(shapes, perf_counter() - began, context.threads)
+            return results
+        finally:
+            self._turn.release()
 
-    def _admitted(self, name: str, array: Array) -> Array:
-        if not array.size:
-            raise OpFailedError(f"OpenVINO takes no empty tensors, and {name!r} is one")
-        if self._hides_nan and array.dtype == np.float32 and not array.max() < np.inf:
-            raise OpFailedError(f"OpenVINO would turn the NaN or infinity in {name!r} into a number")
-        if fits_32_bits(array):
-            return array
-        if name in self._slice_bounds:
-            return np.clip(array, INT32.min, INT32.max)
-        raise OpFailedError(f"OpenVINO holds int64 in 32 bits, too few for a value of {name!r}")
+    def _take_turn(self, context: RunContext) -> None:
+        """Return with `_turn` held and `_alone` sound."""
+        while True:
+            while not self._turn.acquire(timeout=_CANCELLATION_POLL):
+                if context.cancelled:
+                    raise WorkCancelledError("the run was cancelled")
+            if not self._alone.spoilt:
+                return
+            failure, self._repair_failure = self._repair_failure, None
+            if failure is None:
+                try:
+                    # On a thread, which takes over the turn, so that this run can still be cancelled.
+                    self._repairer = process.start_thread("aionn-repair", self._repair)
+                    continue
+                except RuntimeError as error:
+                    failure = error
+            self._turn.release()
+            raise OpFailedError(f"OpenVINO could not recover from an interrupted run: {failure}") from failure
 
-    def _note_shared(self, seconds: float) -> None:
-        self._shared_for += seconds
-        wanted = (self._compiler.threads or 1) > 1 and self._shared_for > _PATIENCE
-        # The lock is never released: there is one try, by one of the workers that get here together.
-        if wanted and self._may_build.acquire(blocking=False):
-            with contextlib.suppress(RuntimeError):
-                self._builder = process.start_thread("aionn-tune", self._build_side_by_side)
+    def _repair(self) -> None:
+        try:
+            self._alone = Requests(self._compiler.again(self._graph, self._alone.compiled))
+            process.return_free_memory()
+        except Exception as error:
+            self._repair_failure = error
+        finally:
+            self._turn.release()
+
+    def _note(self, shapes: tuple[Shape, ...], seconds: float, threads: int) -> None:
+        if seconds > _BRIEF:
+            self._brief.discard(shapes)
+            return
+        if len(self._brief) >= _SHAPES_KEPT:
+            self._brief.pop()
+        self._brief.add(shapes)
+        if threads < (self._compiler.threads or 1) and self._builder is None:
+            self._wanted_for += seconds
+            if self._wanted_for > _PATIENCE:
+                with contextlib.suppress(RuntimeError):
+                    self._builder = process.start_thread("aionn-tune", self._build_side_by_side)
 
     def _build_side_by_side(self) -> None:
         if self._graph.weight_bytes <= process.usable_memory() * _MEMORY_SHARE:
             # The first form goes on serving if the file has changed or memory is short.
             with contextlib.suppress(AionnError, OSError):
-                self._side_by_side = _Requests(self._compiler.compile(self._graph, side_by_side=True))
+                compiled = self._compiler.again(self._graph, self._alone.compiled, side_by_side=True)
+                self._side_by_side = Requests(compiled)
                 process.return_free_memory()
-
-
-class _Requests:
-    """A compiled model with its idle requests. A request serves one run at a time."""
-
-    def __init__(self, compiled: Compiled) -> None:
-        self._model, self._checks = compiled
-        self._output_count = len(self._model.outputs)
-        self._idle: list[Any] = []
-
-    def run(self, arrays: list[Array], context: RunContext) -> list[Array]:
-        try:
-            request = self._idle.pop()
-        except IndexError:
-            request = self._model.create_infer_request()
-        # Copied both ways: a request writes over memory that it has once shared, in later runs too.
-        for position, array in enumerate(arrays):
-            tensor = request.get_input_tensor(position)
-            tensor.shape = array.shape
-            np.copyto(tensor.data, array, casting="no")
-        running = [request]
-        context.on_cancel(lambda: running and running[0].cancel())
-        try:
-            if not context.cancelled:
-                request.infer(share_inputs=False, share_outputs=True)
-        finally:
-            running.clear()
-        # A cancellation may still be on its way to this request, so it must not serve another run.
-        if context.cancelled:
-            raise WorkCancelledError("the run was cancelled")
-        results = [request.get_output_tensor(position).data.copy() for position in range(self._output_count)]
-        self._idle.append(request)
-        if self._checks and (failed := results.pop()).any():
-            raise self._checks[failed.argmax()].error()
-        return results
-
-    def close(self) -> None:
-        self._idle.clear()
-        self._model = None

@@ -85,6 +85,16 @@ class _Runtime:
 runtime = _Runtime()
 
 
+class NeverFreedInChild:
+    """For `process.watch`, which keeps a forked child from freeing it. `runtime` sees to the exit."""
+
+    def after_fork(self) -> None:
+        pass
+
+    def before_exit(self) -> Callable[[float], None]:
+        return lambda _patience: None
+
+
 def _import_without_telemetry() -> Any:
     # Importing it reports usage, unless its telemetry package seems absent: then it takes a stub for good.
     modules: dict[str, Any] = sys.modules

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from aionn.devices.openvino.integers import SLICE_BOUNDS, fits_32_bits
+from aionn.devices.openvino.admission import SLICE_BOUNDS, fits_32_bits
 from aionn.devices.signature import opset_of, schema_of, sizes_of
 from aionn.tensors import Array
 
