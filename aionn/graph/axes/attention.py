@@ -95,7 +95,7 @@ def _fused(step: Step, sources: Sequence[Operand], mask: int, bias: int) -> list
         value = step.data(mask)
         if value.rank not in (1, 2, 3) or not value.followed_axes:
             raise Refusal("has a mask that is not known to hold an entry for each row", certain=False)
-        masks.append((value, [[0], [0, "key"], [0, "query", "key"]][value.rank - 1]))
+        masks.append((value, (0, *("query", "key")[3 - value.rank :])))
         if step.subject.is_padding and step.attribute("mask_filter_value", -1e4) > -1e4:
             raise leak()
     is_causal = bool(step.attribute("unidirectional") or step.attribute("do_rotary"))
