@@ -53,9 +53,13 @@ class Layout:
         """Not if a row is all masked, because attention then spreads over the padding too."""
         assert self.padding is not None
         return all(
-            (values[name] != self.fills[name]).any(axis=self.padding.input_axes[name]).all()
+            self._unmasked(self.padding, name, values[name]).any(axis=self.padding.input_axes[name]).all()
             for name in self.padding.masks
         )
+
+    def _unmasked(self, padding: PadRule, name: str, mask: Array) -> Any:
+        # Where a model computes with its mask, only one value is known to let a position through.
+        return mask == padding.mask_values[name] if name in padding.mask_values else mask != self.fills[name]
 
     def join(self, calls: Sequence[Values], fits: Sequence[Fit]) -> Values:
         """All of it is a copy, so that a call may leave while its batch runs."""
