@@ -1,14 +1,17 @@
 """Closing models and engines, and what that gives back."""
 
 import asyncio
+import contextlib
 import gc
 import threading
+import weakref
 
 import anyio
 import numpy as np
 import pytest
 
 import aionn
+from aionn.testing import FakeDevice
 from tests.support import fails, models, scripts, until
 from tests.support.gate import Gate, begin, gated, x
 
@@ -202,3 +205,28 @@ async def test_closing_a_model_returns_its_memory_and_native_threads(minilm_path
     """
     lines = await scripts.output_of(program, minilm_path)
     assert lines == ["succeed True True", "cancel True True", "keep_an_error True True"]
+
+
+@pytest.mark.parametrize("trouble", ["bad data", "deadline", "fallback", "retry"])
+async def test_a_troubled_call_lets_go_of_its_input_without_a_collection(engine, trouble):
+    proto = models.parse(
+        "g (float[n] x, int64[1] i) => (float[1] y, int64[1, k] z) { y = Gather(x, i)  z = NonZero(x) }"
+    )
+    device = FakeDevice(
+        "npu",
+        supports=set() if trouble == "bad data" else None,
+        faults=[aionn.ResultCode.OP_FAILED] if trouble == "fallback" else [],
+        delay=60 if trouble == "deadline" else 0,
+    )
+    model = await engine.load(proto, devices=[device], fallback=True)
+    inputs = {"x": np.ones(3, np.float32), "i": np.array([9 if trouble == "bad data" else 0])}
+    alive = weakref.ref(inputs["x"])
+    gc.disable()
+    try:
+        with contextlib.suppress(aionn.BadDataError, aionn.MissedDeadlineError):
+            out = await model.run(inputs, timeout=0.05 if trouble == "deadline" else None)
+            assert len(out.report.attempts) == 2
+        del inputs
+        await until(lambda: alive() is None, seconds=5)
+    finally:
+        gc.enable()

@@ -11,7 +11,7 @@ from time import perf_counter
 from typing import Any
 
 from aionn import loops
-from aionn.errors import ResultCode
+from aionn.errors import AionnError, ResultCode
 from aionn.execution import executor
 from aionn.execution.batching.batcher import Batcher
 from aionn.execution.batching.plain import board
@@ -92,7 +92,12 @@ class Dispatcher:
         finished: Signal[Outputs] = Signal()
         executor.start(loaded, call, bindings or Bindings(loaded.graph, inputs, outputs, profile), finished)
         await loops.wait_to_the_end(finished, call.cancel)
-        return finished.result()
+        try:
+            return finished.result()
+        except AionnError as error:
+            # This frame holds the error, and that cycle would keep the inputs until a collection.
+            error.__traceback__ = None
+            raise
 
     def _is_alone(self, batcher: Batcher) -> bool:
         """Calls that run on the loop never wait, so they would never find each other to form a batch."""

@@ -30,6 +30,8 @@ def explain(failure: Exception, call: Call, graph: Graph, values: Values, fastes
     error.report = account.report()
     # The engine's frames tell the caller nothing, and would keep buffers alive as long as the error.
     error.__traceback__ = error.__context__ = None
+    if isinstance(failure, Expired):
+        failure.__traceback__ = failure.__context__ = None
     return error
 
 

@@ -66,11 +66,15 @@ class ComputeStep:
             except AionnError as error:
                 if error.code is ResultCode.DEAD_OBJECT and work.device.driver.remote and self._fallback:
                     self._fallback.quarantine.enter()
+                # Its job holds it, and that cycle would keep inputs and buffers until a collection.
+                error.__traceback__ = error.__context__ = None
                 if self._judge(call, task, error) is Next.RETRY:
                     continue
                 if fallback is None:
                     raise NeedsFullFallback(error, work.device.name) from None
-                return await fallback.run(call, inputs, targets, error, self._leave(call), self._health)
+                results = await fallback.run(call, inputs, targets, error, self._leave(call), self._health)
+                error.__cause__ = None  # The driver's frames lead to that job too.
+                return results
             if sizer is not None:
                 sizer.remember(task.sizes, task.expected)
             self._health.succeeded()
