@@ -58,7 +58,8 @@ class Provider:
         except UnavailableDeviceError:
             raise
         except Exception as error:
-            raise self._unavailable(f"{reason(error).rstrip('.')}.") from error
+            why = reason(error).rpartition(" was false. ")[2]  # Without the assertion's C++.
+            raise self._unavailable(f"{why.rstrip('.')}.") from error
 
     @property
     def device_id(self) -> int:
