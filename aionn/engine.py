@@ -163,6 +163,11 @@ class Engine:
         """
         runtime = self._runtime
         order = allocation.check_order(runtime, roles, shape)
+        if order.explicit and len(order.devices) > 1 and order.measurements:
+            # This would fail now, but a model may be about to move to the others' device.
+            for measured in order.measurements:
+                await loops.wait(measured)
+            order = allocation.check_order(runtime, order.roles, order.shape)
         allocated = runtime.background.call(lambda: allocation.allocate(runtime, order))
         await loops.wait(allocated)
         return allocated.result()

@@ -9,6 +9,7 @@ from structlog.testing import capture_logs
 import aionn
 from aionn.testing import FakeDevice
 from tests.support import attempts, fails, models, until
+from tests.support.gate import begin
 from tests.support.measured import Unrated, heavy
 
 X = {"x": np.array([1, 3], np.float32)}
@@ -144,3 +145,16 @@ async def test_a_step_that_cannot_pay_for_its_hand_off_is_not_split_out(handoff,
     proto = models.parse("g (float[2] x) => (float[2] y) { a = Neg(x)  b = Relu(a)  y = Neg(b) }")
     async with aionn.Engine([far]) as engine:
         assert devices(await engine.load(proto)) == expected
+
+
+async def test_allocating_waits_for_a_placement_that_brings_its_roles_together():
+    fast = Unrated("fast", remembers=True)
+    fast.allocate = FakeDevice("memory").allocate
+    async with aionn.Engine([fast]) as engine:
+        listed = await engine.load(models.double(), devices=[fast])
+        fast.may_compile.clear()
+        automatic = await engine.load(heavy())
+        allocating = await begin(engine.allocate([automatic.outputs["y"], listed.inputs["x"]]))
+        assert devices(automatic) == ["cpu"]
+        fast.may_compile.set()
+        assert (await allocating).device == "fast"

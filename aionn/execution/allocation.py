@@ -17,6 +17,7 @@ from aionn.execution.loaded import LoadedModel, models_of
 from aionn.execution.runtime import OpenDevice, Runtime
 from aionn.memory.memory import Allocation, Memory, shared_bytes
 from aionn.memory.tensor import DeviceTensor, Resident
+from aionn.signals import Signal
 from aionn.tensors import TensorSpec, dtype_name, shape_text
 
 PartialShape = tuple[int | None, ...] | None
@@ -31,6 +32,7 @@ class Order:
     shape: PartialShape
     devices: frozenset[OpenDevice]
     explicit: bool
+    measurements: Sequence[Signal[Any]]
 
 
 def check_order(runtime: Runtime, roles: Any, shape: Any) -> Order:
@@ -53,8 +55,10 @@ def check_order(runtime: Runtime, roles: Any, shape: Any) -> Order:
                 f"and {role.name!r} is {dtype_name(role.dtype)}"
             )
         merged = _merge(merged, role)
-    devices = [model.devices_of(role) for model, role in zip(models, roles, strict=True)]
-    return Order(roles, roles[0].dtype, merged, frozenset().union(*devices), any(m.explicit for m in models))
+    # Read first: a measurement may change a plan, and end, right after the devices have been looked up.
+    measurements = [model.measured for model in models if not model.measured.done]
+    devices = frozenset().union(*(model.devices_of(role) for model, role in zip(models, roles, strict=True)))
+    return Order(roles, roles[0].dtype, merged, devices, any(m.explicit for m in models), measurements)
 
 
 def allocate(runtime: Runtime, order: Order) -> Memory:
@@ -81,7 +85,10 @@ def allocate(runtime: Runtime, order: Order) -> Memory:
 def _on_device(order: Order) -> Resident:
     if len(order.devices) > 1:
         names = ", ".join(sorted(device.name for device in order.devices))
-        raise OpFailedError(f"the roles run on several devices ({names}), so none of them can allocate")
+        raise OpFailedError(
+            f"the roles run on several devices ({names}), so none of them can allocate. "
+            "Load their models with the same one device, or all without a device list."
+        )
     (device,) = order.devices
     tensor = device.driver.allocate(order.dtype, order.shape)
     if not isinstance(tensor, DeviceTensor):
