@@ -14,6 +14,7 @@ from aionn.testing import FakeDevice
 from tests.plans.support import CHAIN_Y, X, chain, devices_of, floats, nonzero
 from tests.support import fails, models, until
 from tests.support.gate import begin, gated, x
+from tests.support.measured import Unrated, heavy
 
 
 async def test_it_takes_the_arguments_of_a_plain_call(engine):
@@ -146,3 +147,16 @@ def test_it_works_under_trio():
             return [(await burst([n]))["y"][0] for n in range(20)]
 
     assert trio.run(main) == list(range(0, 40, 2))
+
+
+async def test_a_burst_that_outlasts_its_plan_does_not_keep_the_model_open():
+    fast = Unrated("fast", remembers=True)
+    fast.may_compile.clear()
+    async with aionn.Engine([fast]) as engine:
+        model = await engine.load(heavy())
+        async with model.burst():
+            fast.may_compile.set()
+            await model.measured()
+            assert devices_of(model) == ["fast"]
+        del model
+        await until(lambda: not fast.open_programs)

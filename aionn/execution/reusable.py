@@ -15,6 +15,7 @@ from aionn.execution.dispatch import Dispatcher
 from aionn.execution.fences import Dependencies
 from aionn.inputs import name_arguments
 from aionn.report import Outputs
+from aionn.scheduling.lane import Lane
 from aionn.scheduling.queue import Priority
 from aionn.signals import Signal
 
@@ -87,6 +88,7 @@ class Burst:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
         self._defaults: Options | None = None
+        self._lanes: list[Lane] = []
         # Whoever takes this one item may run. Unlike a lock, it adds next to nothing to a tiny call.
         self._turn = [None]
 
@@ -95,14 +97,16 @@ class Burst:
         if self._defaults is not None:
             raise BadStateError("this burst is open already. Make another with model.burst().")
         self._defaults = Options(None, self._dispatcher.defaults.priority, None, scratch={})
-        for device in self._dispatcher.loaded.devices.values():
-            device.lane.keepers.add(self)
+        # Remembered, because a measured plan may take over before the burst ends.
+        self._lanes = [device.lane for device in self._dispatcher.loaded.devices.values()]
+        for lane in self._lanes:
+            lane.keepers.add(self)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         self._defaults = None
-        for device in self._dispatcher.loaded.devices.values():
-            device.lane.keepers.discard(self)
+        for lane in self._lanes:
+            lane.keepers.discard(self)
 
     async def __call__(self, /, *values: Any, **named: Any) -> Outputs:
         """The short form of `run`. Keywords are always input names."""
