@@ -158,3 +158,15 @@ async def test_allocating_waits_for_a_placement_that_brings_its_roles_together()
         assert devices(automatic) == ["cpu"]
         fast.may_compile.set()
         assert (await allocating).device == "fast"
+
+
+async def test_a_passing_failure_is_not_remembered(tmp_path):
+    class Busy(Unrated):
+        def prepare(self, graph):
+            raise MemoryError("another process has it all")
+
+    for kind, expected in [(Busy, ["cpu"]), (Unrated, ["fast"])]:
+        async with aionn.Engine([kind("fast", remembers=True)]) as engine:
+            model = await engine.load(heavy(), cache_dir=tmp_path)
+            await model.measured()
+            assert devices(model) == expected

@@ -11,7 +11,7 @@ from time import perf_counter
 
 from aionn import log
 from aionn.compare import OTHER_HARDWARE, difference
-from aionn.errors import AionnError, BadStateError, WorkCancelledError
+from aionn.errors import AionnError, BadDataError, BadStateError, WorkCancelledError
 from aionn.execution.attempt import Values
 from aionn.execution.call import Call, Options
 from aionn.execution.fallback import Runnable
@@ -56,7 +56,8 @@ class Contest:
         samples: Sequence[Values] | None,
     ) -> None:
         self.call = Call(Options(None, Priority.LOW, None))
-        self.complete = False
+        # A failure may pass, so only a contest without any is worth remembering.
+        self.conclusive = True
         self._model = model
         self._holder = _Entrant({}, *holder)
         self._prepare = prepare
@@ -79,6 +80,7 @@ class Contest:
                     model=self._model.graph.name,
                     reason=obstacle,
                 )
+                self.conclusive = False
                 return (dataclasses.replace(_describe(self._holder.prepared.plan, obstacle), chosen=True),)
             self._enter(self._holder)
             first, measured = self._holder, {}
@@ -91,8 +93,8 @@ class Contest:
             if sum(speed > 1 for speed in measured.values()) > 1 and not self._holder.prepared.plan.simple:
                 await self._challenge(", ".join(measured), measured)
         except (WorkCancelledError, BadStateError):  # The model was closed.
+            self.conclusive = False
             return ()
-        self.complete = True
         results = tuple(
             result
             if entrant is None
@@ -149,6 +151,7 @@ class Contest:
         try:
             challenger = loser = _Entrant(speeds, *await background.call(lambda: self._prepare(speeds)))
         except AionnError as error:
+            self._note_failure(error)
             self._results.append(
                 (None, Measurement(devices=(label,), steps=0, note=f"it cannot prepare the model: {error}"))
             )
@@ -191,6 +194,7 @@ class Contest:
                 results, seconds = await self._run(entrant.prepared, sample)
             except AionnError as error:
                 self.call.raise_if_stopped()
+                self._note_failure(error)
                 return f"it failed: {error}"
             if check and (found := difference(results, expected, OTHER_HARDWARE)) is not None:
                 return f"it disagrees with the CPU: {found}"
@@ -208,6 +212,10 @@ class Contest:
             finally:
                 clock.cancel(timer)
         return results, perf_counter() - call.account.began - call.account.queued_time
+
+    def _note_failure(self, error: AionnError) -> None:
+        # A graph or data that was refused stays refused.
+        self.conclusive &= isinstance(error, BadDataError)
 
     def _enter(self, entrant: _Entrant, note: str | None = None) -> None:
         self._results = [entry for entry in self._results if entry[0] is not entrant]

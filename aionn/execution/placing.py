@@ -99,7 +99,7 @@ class Placing:
     async def _measure(self, contest: Contest) -> tuple[Measurement, ...]:
         del self._first  # Or a plan that loses would keep its weights.
         results = await contest.run(self._unmeasured)
-        if (cache := self._cache) is not None and contest.complete:
+        if (cache := self._cache) is not None and contest.conclusive:
             record = {"speeds": contest.speeds, "results": [dataclasses.asdict(result) for result in results]}
             await self._runtime.background.call(lambda: cache.write("measured", self._key(cache), record))
         return results
