@@ -12,6 +12,8 @@ import numpy as np
 # In units of the type's precision, relative to the largest value. Sums in another order differ by this.
 _ROUNDING = 1000
 _MOST_RELATIVE = 0.02
+# Outputs far below 1 may be all that is left of larger values, and carry this much of their rounding.
+_NOISE = 10
 
 OTHER_HARDWARE = 10
 """The slack for another device, which rounds differently at every node."""
@@ -49,5 +51,7 @@ def _differs(slack: float, first: Any, second: Any) -> str | None:
     if not np.array_equal(first[~finite], second[~finite], equal_nan=True):
         return "in its values"
     gap = np.abs(first[finite] - second[finite]).max(initial=0.0)
-    allowed = min(slack * _ROUNDING * precision, _MOST_RELATIVE) * np.abs(second[finite]).max(initial=1.0)
+    largest = np.abs(second[finite]).max(initial=0.0)
+    allowed = min(slack * _ROUNDING * precision, _MOST_RELATIVE) * max(largest, 1.0)
+    allowed = min(allowed, max(_MOST_RELATIVE * largest, slack * _NOISE * precision))
     return None if gap <= allowed else f"by up to {gap:.3g}"

@@ -170,3 +170,22 @@ async def test_a_passing_failure_is_not_remembered(tmp_path):
             model = await engine.load(heavy(), cache_dir=tmp_path)
             await model.measured()
             assert devices(model) == expected
+
+
+async def test_listed_devices_that_are_all_wrong_are_not_used_in_silence(engine):
+    with capture_logs() as logs:
+        model = await engine.load(models.double(), devices=[Unrated(name, error=500) for name in "ab"])
+        await model.measured()
+    warnings = [entry for entry in logs if entry["log_level"] == "warning"]
+    assert [(entry["event"], entry["devices"]) for entry in warnings] == [
+        ("placement.faulty", ["a"]),
+        ("placement.faulty", ["b"]),
+    ]
+    assert "disagrees with the CPU" in warnings[0]["reason"]
+
+
+async def test_a_device_is_checked_on_small_outputs_too(engine):
+    proto = models.parse("g (float[n] x) => (float[n] y) { y = Mul(x, k) }", k=np.float32(1e-5))
+    model = await engine.load(proto, devices=[Unrated("liar", error=1e-3), Unrated("slow", delay=0.002)])
+    assert "disagrees" in by_device(await model.measured())["liar"].note
+    assert devices(model) == ["slow"]
