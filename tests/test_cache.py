@@ -141,6 +141,6 @@ asyncio.run(main())
 async def test_a_cache_that_cannot_be_written_only_warns(tmp_path):
     (tmp_path / "file").touch()
     assert await answer(adder(1), tmp_path / "file" / "cache") == (2, ["cache.unwritable"])
-    for wrong in (tmp_path / "file", 3, ""):
+    for wrong in (tmp_path / "file", 3, "", "a\0b", *(["~no-such-user/cache"] if os.name == "posix" else [])):
         with fails("BAD_DATA", match="cache_dir"):
             await answer(adder(1), wrong)

@@ -40,6 +40,7 @@ def check_cache_dir(cache_dir: Any) -> Path | None:
         not isinstance(cache_dir, str | os.PathLike)
         or not isinstance(os.fspath(cache_dir), str)
         or cache_dir == ""
+        or "\0" in os.fspath(cache_dir)
     ):
         raise BadDataError(f"cache_dir must be the path of a folder, not {cache_dir!r}")
     return Path(cache_dir)
@@ -49,7 +50,10 @@ class Cache:
     """Blocks. A cache that cannot be written costs time, and never fails a load."""
 
     def __init__(self, folder: Path) -> None:
-        folder = folder.expanduser().absolute()
+        try:
+            folder = folder.expanduser().absolute()
+        except RuntimeError as error:
+            raise BadDataError(f"cache_dir {str(folder)!r} names an unknown user's home folder") from error
         if os.path.isfile(folder):
             raise BadDataError(f"cache_dir {str(folder)!r} is a file. Give a folder.")
         self._root = folder / f"v{FORMAT}"
