@@ -1,4 +1,4 @@
-"""The inference route, on bare ASGI: a framework's request and response would cost more than a small model."""
+"""The inference route, on bare ASGI: a framework's request and response cost more than a small model."""
 
 from __future__ import annotations
 
@@ -135,9 +135,9 @@ class Inference:
 def _chunks(parts: Parts) -> Iterator[bytes]:
     pending: Parts = []
     size = 0
-    for part in map(memoryview, parts):
+    for part in parts:
         for start in range(0, len(part), STEP_BYTES):
-            pending.append(part[start : start + STEP_BYTES])
+            pending.append(memoryview(part)[start : start + STEP_BYTES])
             if (size := size + len(pending[-1])) >= STEP_BYTES:
                 yield b"".join(pending)
                 pending, size = [], 0

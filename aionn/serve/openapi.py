@@ -87,7 +87,7 @@ def _operation(summary: str, answer: Json, failures: dict[str, str] | None = Non
 
 
 def _infer(failures: dict[str, str]) -> Json:
-    binary = {"application/octet-stream": {}}
+    binary: Json = {"application/octet-stream": {}}
     operation = _operation("Run the model", _named("InferResponse"), failures | _INFER_FAILURES)
     operation["responses"]["200"]["content"] |= binary
     header = {

@@ -77,7 +77,7 @@ def parse_request(
             if type(length) is not int or not 0 <= length <= len(body) - position:
                 raise BadDataError(
                     f"input {name!r} has a binary_data_size of {quoted(length)}, but "
-                    f"{len(body) - position} bytes are left. They begin after Inference-Header-Content-Length."
+                    f"{len(body) - position} bytes are left. Check Inference-Header-Content-Length."
                 )
             raw = memoryview(body)[position : position + length]
             tensors[name] = yield from decoding.from_bytes(name, datatype, shape, raw)

@@ -47,7 +47,7 @@ def run(settings: Settings) -> None:
 def _bind(host: str, port: int) -> socket.socket:
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address[:2], family=family)  # type: ignore[arg-type]
+        return socket.create_server(address[:2], family=family)
     except (OSError, UnicodeError) as error:
         raise aionn.BadDataError(f"cannot listen on {host!r}, port {port}: {error}") from error
 

@@ -1,0 +1,174 @@
+"""`aionn serve`: its arguments, flags and signals."""
+
+import asyncio
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+
+import httpx2 as httpx
+import numpy as np
+import psutil
+import pytest
+
+import aionn
+from aionn.serve.repository import find_models
+from tests.serve.helpers import (
+    data_of,
+    eventually,
+    metric,
+    metric_becomes,
+    refusal,
+    running_server,
+    save,
+    scaler,
+    tensor,
+    x_is,
+)
+from tests.support import models, until
+
+DIVIDE = "g (int32[n] a, int32[n] b) => (int32[n] c) { c = Div(a, b) }"
+
+
+def test_arguments_become_names_and_versions(tmp_path):
+    files = ["all/a/1", "all/a/12", "all/a/old", "all/b", "all/.hidden/1", "c/3", "lr=0.1"]
+    for folder in files:
+        save(scaler(1), tmp_path / folder / "model.onnx")
+    arguments = [f"{tmp_path}/all", f"d={tmp_path}/c", f"{tmp_path}/lr=0.1/model.onnx", "e=e.onnx"]
+    found = find_models([*arguments, "hf://owner/repo@main/onnx/model.onnx"])
+    assert list(found) == [("a", 1), ("a", 12), ("b", 1), ("d", 3), ("model", 1), ("e", 1), ("repo", 1)]
+    assert found["a", 12] == str(tmp_path / "all/a/12/model.onnx")
+    for wrong, reason in [
+        (["x/a.onnx", "y/a.onnx"], "NAME=MODEL"),
+        ([f"n={tmp_path}/all"], "own names"),
+        (["stats.onnx"], "cannot be a model's name"),
+    ]:
+        with pytest.raises(aionn.BadDataError, match=reason):
+            find_models(wrong)
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(aionn.BadDataError, match="has no NAME/VERSION"):
+        find_models([f"{tmp_path}/empty"])
+
+
+def error_of(*arguments, prelude=""):
+    program = f"import sys; {prelude}\nfrom aionn.cli import main; main()"
+    result = subprocess.run(
+        [sys.executable, "-c", program, "serve", "--port", "0", *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "Traceback" not in result.stderr
+    return result.stderr
+
+
+def test_mistakes_end_the_command_with_a_message(tmp_path):
+    path = save(scaler(2), tmp_path / "m.onnx")
+    assert "pip install 'aionn[serve]'" in error_of(path, prelude="sys.modules['uvicorn'] = None")
+    assert "--pad names 'ids'" in error_of(path, "--pad", "ids=0")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "cannot listen" in error_of(path, "--port", taken.getsockname()[1])
+
+
+async def test_models_are_reloaded_under_load_without_a_failed_request(tmp_path):
+    folder = tmp_path / "models"
+    path = save(scaler(1), folder / "m/1/model.onnx")
+    seen, finished = set(), asyncio.Event()
+
+    async def keep_asking():
+        while not finished.is_set():
+            seen.add(data_of(await client.post("/v2/models/m/infer", json=x_is(1)))[0])
+
+    with running_server(tmp_path, folder, AIONN_TOKEN="sesame") as server:
+        async with server.client() as stranger:
+            refusal(await stranger.post("/v2/repository/models/m/load"), 401)
+        async with (
+            server.client(headers={"Authorization": "Bearer sesame"}) as client,
+            asyncio.TaskGroup() as group,
+        ):
+            for _ in range(4):
+                group.create_task(keep_asking())
+            await until(lambda: 1 in seen)
+            save(scaler(2), path)
+            assert (await client.post("/v2/repository/models/m/load", json={})).status_code == 200
+            assert data_of(await client.post("/v2/models/m/infer", json=x_is(1))) == [2]
+
+            path.unlink()
+            path.write_bytes(b"not a model")
+            refusal(await client.post("/v2/repository/models/m/load"), 400)
+            server.process.send_signal(signal.SIGHUP)
+            await until(lambda: "serve.reload_failed" in server.log.read_text())
+
+            save(scaler(3), folder / "m/2/model.onnx")
+            save(scaler(4), folder / "new/1/model.onnx")
+            shutil.rmtree(path.parent)
+            server.process.send_signal(signal.SIGHUP)
+            await until(lambda: "serve.removed" in server.log.read_text() and 3 in seen)
+            await metric_becomes(client, "aionn_model_ready", 1, model="new")
+            assert (await client.get("/v2/models/m")).json()["versions"] == ["2"]
+            finished.set()
+    assert seen <= {1, 2, 3}
+
+
+async def test_sigterm_lets_requests_finish_and_takes_no_new_ones(tmp_path):
+    counter = save(models.counter(), tmp_path / "counter.onnx")
+    rows = save(models.parse("g (float[n, m] x) => (float[n, m] y) { y = Neg(x) }"), tmp_path / "rows.onnx")
+    body = b'{"inputs": [{"name": "n", "datatype": "INT64", "shape": [], "data": [1000]}]}'
+    may_finish = asyncio.Event()
+
+    async def slowly():
+        yield body[:10]
+        await may_finish.wait()
+        yield body[10:]
+
+    async def is_closed():
+        try:
+            async with server.client() as other:
+                await other.get("/v2/health/ready")
+        except httpx.TransportError:
+            return True
+
+    with running_server(tmp_path, counter, rows, "--pad", "x=0", "--timeout", 0.5, "-d", "cpu") as server:
+        async with server.client() as client:
+            assert "dynamic_batching" in (await client.get("/v2/models/rows/config")).json()
+            endless = {"inputs": [tensor("n", [2**62], np.int64) | {"shape": []}]}
+            refusal(await client.post("/v2/models/counter/infer", json=endless), 504)
+            begun = asyncio.create_task(client.post("/v2/models/counter/infer", content=slowly()))
+            await metric_becomes(client, "aionn_http_requests", 1)
+            server.process.terminate()
+            await eventually(is_closed)
+            may_finish.set()
+            assert data_of(await begun) == [1000]
+        assert await asyncio.to_thread(server.process.wait, 30) == 0
+        assert "Traceback" not in server.log.read_text()
+
+
+async def test_with_isolate_a_request_that_kills_the_runtime_fails_alone(tmp_path):
+    def divide(a, b):
+        inputs = [tensor("a", [a], np.int32), tensor("b", [b], np.int32)]
+        return client.post("/v2/models/divide/infer", json={"inputs": inputs})
+
+    async def is_ready():
+        return (await client.get("/v2/health/ready")).status_code == 200
+
+    path = save(models.parse(DIVIDE), tmp_path / "divide.onnx")
+    with running_server(tmp_path, path, "--isolate") as server:
+        async with server.client() as client:
+            assert "devices=['isolated:cpu']" in server.log.read_text()
+            killer = await divide(-(2**31), -1)
+            # Only x86 traps on this division.
+            if killer.status_code != 200:
+                assert "SIGFPE" in refusal(killer, 500)
+            assert data_of(await divide(6, 3)) == [2]
+            assert (await client.post("/v2/repository/models/divide/load")).status_code == 200
+
+            (child,) = psutil.Process(server.process.pid).children()
+            os.kill(child.pid, signal.SIGKILL)
+            await metric_becomes(client, "aionn_model_ready", 0)
+            # Probes alone must bring it back: a balancer sends nothing else to an unready server.
+            await eventually(is_ready)
+            assert await metric(client, "aionn_model_ready") == 1
+            assert data_of(await divide(8, 2)) == [4]
