@@ -12,9 +12,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from aionn.devices.contract import RunContext
+from aionn.devices.hosting.answers import Lost
+from aionn.devices.hosting.messages import Failure
 from aionn.devices.isolated.channel import NO_SIGNAL, TICK_SECONDS, Channel, Tick, send_with
-from aionn.devices.isolated.keeper import Keeper, Lost
-from aionn.devices.isolated.protocol import NOTE, Failure, Note
+from aionn.devices.isolated.keeper import Keeper
+from aionn.devices.isolated.protocol import NOTE, Note
 from aionn.errors import DeadObjectError, ResultCode
 
 T = TypeVar("T")

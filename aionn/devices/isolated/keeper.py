@@ -15,8 +15,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from aionn.devices.hosting.answers import Lost
+from aionn.devices.hosting.messages import Failure, Traits
 from aionn.devices.isolated.channel import Channel
-from aionn.devices.isolated.protocol import Failure, Traits
 from aionn.errors import ResultCode, UnavailableDeviceError
 from aionn.process import scratch_prefix, start_thread
 from aionn.signals import Signal
@@ -24,13 +25,6 @@ from aionn.signals import Signal
 _BOOTSTRAP = Path(__file__).absolute().with_name("bootstrap.py")
 _LONGEST_START = 120.0
 _ROUND_SECONDS = 1.0
-
-
-class Lost(Exception):
-    """The child ended before it answered. `begun` says whether it had started on the request."""
-
-    def __init__(self, begun: bool) -> None:
-        self.begun = begun
 
 
 class Keeper:

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from aionn.devices.contract import DeviceTensor, Program, RunContext
+from aionn.devices.hosting.answers import Lost, delivered, wait_for
+from aionn.devices.hosting.graphs import PackedGraph
+from aionn.devices.hosting.messages import Resident, Room
 from aionn.devices.isolated.child import Child
-from aionn.devices.isolated.graphs import PackedGraph
-from aionn.devices.isolated.keeper import Lost
-from aionn.devices.isolated.protocol import Note, Resident, Room
-from aionn.devices.isolated.supervisor import Supervisor, wait_for
+from aionn.devices.isolated.protocol import Note
+from aionn.devices.isolated.supervisor import Supervisor
 from aionn.devices.isolated.tensor import IsolatedTensor
 from aionn.errors import OpFailedError, WorkCancelledError, as_aionn_error
 from aionn.graph import Graph
+from aionn.graph.storage import Blob, FileBlob, MemoryBlob, Span, store
 from aionn.process import start_thread
 from aionn.signals import Signal
-from aionn.tensors import start_of
+from aionn.tensors import Array
 
 
 class IsolatedProgram(Program):
@@ -27,7 +29,7 @@ class IsolatedProgram(Program):
         # The child ends when its device is collected.
         self._device = device
         self._supervisor = supervisor
-        self._graph = PackedGraph(graph)
+        self._graph = PackedGraph(graph, _Lent.of)
         self._lock = threading.Lock()
         child, (handle, self.left_on_cpu) = supervisor.call(
             lambda child: (child, _prepare(child, self._graph))
@@ -62,7 +64,7 @@ class IsolatedProgram(Program):
             crossed = sum(isinstance(value, np.ndarray) for value in (*given.values(), *results.values()))
             context.transfers += max(crossed, transfers)
             child.served = True
-            return {name: _delivered(value, context.buffers.get(name)) for name, value in results.items()}
+            return {name: delivered(value, context.buffers.get(name)) for name, value in results.items()}
 
         return child.ask("run", (handle, given, outputs, context.threads), deliver, context)
 
@@ -75,19 +77,41 @@ class IsolatedProgram(Program):
             return self._latest[1]
 
 
-def _prepare(child: Child, graph: PackedGraph) -> tuple[int, tuple[tuple[str, str], ...]]:
+class _Lent(NamedTuple):
+    """A file goes as a descriptor, so no weight in it is read or copied. It stays open for the next child."""
+
+    content: FileBlob | Array
+
+    @classmethod
+    def of(cls, blob: Blob) -> Self:
+        if not isinstance(blob, FileBlob | MemoryBlob):
+            blob = store([Span(blob, 0, blob.size)])
+        return cls(blob if isinstance(blob, FileBlob) else np.frombuffer(blob.data, np.uint8))
+
+    def unpack(self) -> Blob:
+        return self.content if isinstance(self.content, FileBlob) else MemoryBlob(self.content.tobytes())
+
+
+def _check(graph: PackedGraph[_Lent]) -> None:
+    """Raise if a file was overwritten. The child cannot tell, as it never saw the file as it was."""
+    for parcel in graph.parcels.values():
+        if isinstance(parcel.content, FileBlob):
+            parcel.content.check()
+
+
+def _prepare(child: Child, graph: PackedGraph[_Lent]) -> tuple[int, tuple[tuple[str, str], ...]]:
     handle = next(child.numbers)
-    graph.check()
+    _check(graph)
     try:
         left_on_cpu = child.ask("prepare", (handle, graph), tuple)
-        graph.check()
+        _check(graph)
     except Exception:
         child.note(Note.FREE, handle)
         raise
     return handle, left_on_cpu
 
 
-def _prepare_apart(child: Child, graph: PackedGraph) -> Signal[int]:
+def _prepare_apart(child: Child, graph: PackedGraph[_Lent]) -> Signal[int]:
     """On a thread of its own, so that the run which asked can be cancelled without ending the child."""
     handle: Signal[int] = Signal()
 
@@ -107,24 +131,3 @@ def _resident(tensor: DeviceTensor, child: Child) -> Resident:
     if not isinstance(tensor, IsolatedTensor):
         raise OpFailedError(f"memory of another device was given to {child.name!r}")
     return tensor.within(child)
-
-
-def _delivered(value: Any, buffer: Any) -> Any:
-    """`value` out of the shared memory: in its buffer, or as a copy."""
-    if isinstance(value, Resident):
-        buffer.shape = value.shape
-        return buffer
-    if isinstance(value, np.generic):
-        value = np.asarray(value) if buffer is not None else value
-    if isinstance(value, np.ndarray):
-        # One of the wrong type stays out of the buffer, and the engine says what is wrong with it.
-        if buffer is None or buffer.dtype != value.dtype:
-            return value.copy()
-        filled = start_of(buffer, value.shape)
-        np.copyto(filled, value)
-        return filled
-    if isinstance(value, list):
-        return [_delivered(item, None) for item in value]
-    if isinstance(value, dict):
-        return {key: _delivered(item, None) for key, item in value.items()}
-    return value

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import os
-import pickle
 import queue
 import socket
 import threading
 from typing import Any
 
-from aionn.devices.contract import Device
+from aionn.devices.hosting.host import Host, open_device
+from aionn.devices.hosting.messages import Failure, Traits
 from aionn.devices.isolated.channel import Channel, receive_with
-from aionn.devices.isolated.host import Host
-from aionn.devices.isolated.protocol import NOTE, Failure, Note, Traits
-from aionn.devices.registry import make_device
+from aionn.devices.isolated.protocol import NOTE, Note
 from aionn.errors import WorkCancelledError
 from aionn.signals import Signal
 
@@ -28,10 +26,7 @@ def serve(parent: int, lifeline_descriptor: int, notes_descriptor: int) -> None:
     threading.Thread(target=server.read_notes, name="aionn-notes", daemon=True).start()
     inner, threads = lifeline.receive()
     try:
-        device: Device = make_device(inner, threads) if isinstance(inner, str) else pickle.loads(inner)
-        if not (isinstance(device.workers, int) and device.workers > 0):
-            raise ValueError(f"its `workers` must be a whole number above 0, not {device.workers!r}")
-        device.open()
+        device = open_device(inner, threads)
     except Exception as error:
         lifeline.send(Failure.of(error, "opening it"))
         return

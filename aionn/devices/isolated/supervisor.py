@@ -9,10 +9,9 @@ from typing import TypeVar
 
 from aionn import process
 from aionn.devices.contract import RunContext
+from aionn.devices.hosting.answers import Lost, wait_for
 from aionn.devices.isolated.child import Child
-from aionn.devices.isolated.keeper import Lost
-from aionn.errors import AionnError, BadStateError, WorkCancelledError
-from aionn.signals import Signal
+from aionn.errors import BadStateError, WorkCancelledError
 
 T = TypeVar("T")
 
@@ -20,24 +19,6 @@ T = TypeVar("T")
 _FALSE_STARTS = 3
 # The pause before a start, by how many children in a row have ended without finishing a run.
 _PAUSES = (0.0, 0.0, 0.1, 0.2, 0.5, 1.0, 2.0)
-
-
-def wait_for(signal: Signal[T], context: RunContext | None) -> T:
-    """Block for the outcome. A cancellation ends the wait, and the work goes on for whoever comes next."""
-    if not signal.done:
-        wake = threading.Event()
-        signal.when_done(wake.set)
-        if context is not None:
-            context.on_cancel(wake.set)
-        wake.wait()
-        signal.unsubscribe(wake.set)
-        if not signal.done:
-            raise WorkCancelledError("the run was cancelled while its device restarted")
-    if isinstance(error := signal.error, AionnError):
-        raise error._again()
-    if isinstance(error, Lost):
-        raise Lost(error.begun)
-    return signal.result()
 
 
 class Supervisor:

@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from aionn.devices.contract import DeviceTensor
+from aionn.devices.hosting.answers import Lost
+from aionn.devices.hosting.messages import Resident
 from aionn.devices.isolated.child import Child
-from aionn.devices.isolated.keeper import Lost
-from aionn.devices.isolated.protocol import Note, Resident
+from aionn.devices.isolated.protocol import Note
 from aionn.errors import BadStateError, DeadObjectError, OpFailedError
 from aionn.tensors import Array
 

@@ -1,9 +1,9 @@
-"""The device in the child process, with the programs and tensors that the parent has handles for."""
+"""A device in a process of its own, with the programs and tensors that the engine has handles for."""
 
 from __future__ import annotations
 
 import contextlib
-import math
+import pickle
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,15 +11,26 @@ import numpy as np
 
 from aionn import process
 from aionn.devices.contract import Device, DeviceTensor, Program, RunContext
-from aionn.devices.isolated.graphs import PackedGraph
-from aionn.devices.isolated.protocol import Resident, Room
-from aionn.errors import BadDataError, OpFailedError, OutOfMemoryError, OutputInsufficientSizeError
+from aionn.devices.hosting.graphs import PackedGraph
+from aionn.devices.hosting.messages import Resident, Room
+from aionn.devices.hosting.plain import PlainTensor, plain_for
+from aionn.devices.registry import make_device
+from aionn.errors import OpFailedError, OutputInsufficientSizeError
 from aionn.signals import Signal
-from aionn.tensors import Array, Shape, shape_fits, shape_text
+from aionn.tensors import Array, Shape
+
+
+def open_device(recipe: str | bytes, threads: int) -> Device:
+    """`recipe` is a name or a pickle."""
+    device: Device = make_device(recipe, threads) if isinstance(recipe, str) else pickle.loads(recipe)
+    if not (isinstance(device.workers, int) and device.workers > 0):
+        raise ValueError(f"its `workers` must be a whole number above 0, not {device.workers!r}")
+    device.open()
+    return device
 
 
 class Host:
-    """Each public method is an operation that the parent may ask for. Arrays in arguments are borrowed."""
+    """Each public method is an operation that the engine may ask for. Arrays in arguments are borrowed."""
 
     def __init__(self, device: Device) -> None:
         self.name = getattr(device, "name", type(device).__name__)
@@ -28,11 +39,11 @@ class Host:
         self._tensors: dict[int, DeviceTensor] = {}
 
     def supports(self, node: bytes) -> bool:
-        from aionn.devices.isolated.nodes import unpack_node  # It imports onnx-ir, which is slow.
+        from aionn.devices.hosting.nodes import unpack_node  # It imports onnx-ir, which is slow.
 
         return bool(self._device.supports(unpack_node(node)))
 
-    def prepare(self, handle: int, graph: PackedGraph) -> tuple[tuple[str, str], ...]:
+    def prepare(self, handle: int, graph: PackedGraph[Any]) -> tuple[tuple[str, str], ...]:
         program = self._device.prepare(graph.unpack())
         if not isinstance(program, Program):
             raise OpFailedError(f"device {self.name!r} prepared a {type(program).__name__}, not a Program")
@@ -54,7 +65,9 @@ class Host:
         rooms = {name: room for name, room in outputs.items() if isinstance(room, Room)}
         staying = {name: to.handle for name, to in outputs.items() if isinstance(to, Resident)}
         buffers: dict[str, Any] = {
-            name: tensor for name in staying if not isinstance(tensor := self._tensors[staying[name]], _Plain)
+            name: tensor
+            for name in staying
+            if not isinstance(tensor := self._tensors[staying[name]], PlainTensor)
         }
         if self._device.needs_buffers:
             buffers |= self._buffers(rooms, staying)
@@ -75,13 +88,11 @@ class Host:
 
     def allocate(self, handle: int, dtype: np.dtype[Any], shape: tuple[int | None, ...] | None) -> None:
         tensor = self._device.allocate(dtype, shape)
-        if tensor is None and self._device.needs_buffers and (shape is None or None in shape):
-            raise OpFailedError(f"device {self.name!r} needs a complete shape for memory that it may write")
-        self._tensors[handle] = _Plain(dtype, shape) if tensor is None else tensor
+        self._tensors[handle] = plain_for(self._device, dtype, shape) if tensor is None else tensor
 
     def read(self, handle: int) -> Array:
         tensor = self._tensors[handle]
-        return tensor.content() if isinstance(tensor, _Plain) else tensor.read()
+        return tensor.content() if isinstance(tensor, PlainTensor) else tensor.read()
 
     def write(self, handle: int, array: Array) -> Shape | None:
         self._tensors[handle].write(array)
@@ -89,7 +100,7 @@ class Host:
 
     def copy(self, handle: int, source_handle: int) -> Shape | None:
         tensor, source = self._tensors[handle], self._tensors[source_handle]
-        if isinstance(tensor, _Plain) or isinstance(source, _Plain):
+        if isinstance(tensor, PlainTensor) or isinstance(source, PlainTensor):
             return self.write(handle, self.read(source_handle))
         tensor.copy_from(source)
         return tensor.shape
@@ -110,11 +121,11 @@ class Host:
         if not isinstance(value, Resident):
             return value
         tensor = self._tensors[value.handle]
-        return tensor.content() if isinstance(tensor, _Plain) else tensor
+        return tensor.content() if isinstance(tensor, PlainTensor) else tensor
 
     def _buffers(self, rooms: Mapping[str, Room], staying: Mapping[str, int]) -> dict[str, Array]:
         plain = {name: self._tensors[handle] for name, handle in staying.items()}
-        rooms = {**rooms, **{name: to.room for name, to in plain.items() if isinstance(to, _Plain)}}
+        rooms = {**rooms, **{name: to.room for name, to in plain.items() if isinstance(to, PlainTensor)}}
         return {name: np.empty(to.size, to.dtype) for name, to in rooms.items() if not to.dtype.hasobject}
 
     def _complete(self, returned: Any, outputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -125,32 +136,3 @@ class Host:
         for name in outputs.keys() - returned.keys():
             raise OpFailedError(f"device {self.name!r} did not give the output {name!r}")
         return dict(returned)
-
-
-class _Plain(DeviceTensor):
-    """An array in the child, for a device without memory of its own."""
-
-    def __init__(self, dtype: np.dtype[Any], shape: tuple[int | None, ...] | None) -> None:
-        self.dtype = dtype
-        self.room = Room(dtype, math.prod(1 if size is None else size for size in shape or ()))
-        if (nbytes := self.room.size * dtype.itemsize) > process.usable_memory():
-            raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes, which is more than this machine has")
-        self._allocated = shape
-        self._content: Array | None = None
-
-    def content(self) -> Array:
-        if self._content is None:
-            raise OpFailedError("device memory was read before it was written")
-        return self._content
-
-    def read(self) -> Array:
-        return self.content().copy()
-
-    def write(self, array: Array) -> None:
-        if array.dtype != self.dtype or not shape_fits(array.shape, self._allocated):
-            raise BadDataError(
-                f"{array.dtype} {shape_text(array.shape)} does not fit memory that was allocated as "
-                f"{self.dtype} {shape_text(self._allocated)}"
-            )
-        self._content = array.copy()
-        self.shape = array.shape

@@ -1,4 +1,4 @@
-"""A node on its way to `supports` in the child: alone, and without its weights or the nodes in its bodies."""
+"""A node on its way to `supports` in another process: alone, and without its weights or its bodies' nodes."""
 
 from __future__ import annotations
 
@@ -94,7 +94,7 @@ def _unpack_tensor(tensor: _Tensor) -> ir.TensorProtocol:
 
 
 def _left_behind() -> NoReturn:
-    raise OpFailedError(f"in a child process, `supports` cannot read over {_LARGEST_CONSTANT} elements")
+    raise OpFailedError(f"in another process, `supports` cannot read over {_LARGEST_CONSTANT} elements")
 
 
 def _pack_attribute(value: Any, anonymous: bool) -> Any:
