@@ -7,11 +7,16 @@ from aionn.devices.contract import Device, DeviceTensor, Program, RunContext
 from aionn.devices.isolated import IsolatedDevice
 from aionn.graph import Graph
 
-_LAZY = {"OpenVinoDevice": "aionn.devices.openvino", "ProviderDevice": "aionn.devices.providers"}
+_LAZY = {
+    "OpenVinoDevice": "aionn.devices.openvino",
+    "ProviderDevice": "aionn.devices.providers",
+    "RayDevice": "aionn.devices.ray",
+}
 
 if TYPE_CHECKING:
     from aionn.devices.openvino import OpenVinoDevice
     from aionn.devices.providers import ProviderDevice
+    from aionn.devices.ray import RayDevice
 else:
 
     def __getattr__(name: str) -> object:
@@ -28,5 +33,6 @@ __all__ = [
     "OpenVinoDevice",
     "Program",
     "ProviderDevice",
+    "RayDevice",
     "RunContext",
 ]

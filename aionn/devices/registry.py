@@ -35,11 +35,18 @@ def _provider(driver: str) -> Callable[[str, int], Device]:
     return make
 
 
+def _ray(option: str, _threads: int) -> Device:
+    from aionn.devices.ray import from_name
+
+    return from_name(f"ray:{option}")
+
+
 # Each is given the text after the colon and the threads, and is imported on first use.
 _DRIVERS: dict[str, Callable[[str, int], Device]] = {
     "openvino": _openvino,
     "webgpu": _provider("webgpu"),
     "cuda": _provider("cuda"),
+    "ray": _ray,
 }
 
 
@@ -91,11 +98,18 @@ def survey(threads: int) -> list[DeviceInfo]:
     plugins = entry_points(group=_ENTRY_POINTS)
     for name in [*_DRIVERS, *sorted(plugins.names - {*_HOSTS, *_DRIVERS, "isolated", "ort"})]:
         try:
-            device = make_device(name, threads)
-            device.open()
-            device.close()
+            found.append(DeviceInfo(name, True, _describe(name, threads) or plugins[name].value))
         except Exception as error:
             found.append(DeviceInfo(name, False, str(error)))
-        else:
-            found.append(DeviceInfo(name, True, device.description or plugins[name].value))
     return found
+
+
+def _describe(name: str, threads: int) -> str:
+    if name == "ray":  # Opening it would join a cluster and start actors there.
+        from aionn.devices.ray.session import describe
+
+        return f"{describe()}, for names such as 'ray:cpu'"
+    device = make_device(name, threads)
+    device.open()
+    device.close()
+    return device.description
