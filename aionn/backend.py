@@ -42,6 +42,7 @@ class PreparedModel(base.BackendRep):
         return self._result(*outputs.values())
 
     def close(self) -> None:
+        """Free the model. Closing twice is harmless."""
         _wait_for(self._model.aclose)
 
     def __enter__(self) -> Self:

@@ -66,6 +66,7 @@ class Engine:
 
     @property
     def threads(self) -> int:
+        """How many workers the `cpu` device has."""
         return self._runtime.threads
 
     @property

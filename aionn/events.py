@@ -52,6 +52,7 @@ class Event(Generic[T]):
         self._signal.settle(error=WorkCancelledError("the event was cancelled"))
 
     def done(self) -> bool:
+        """Whether it has signalled, failed or been cancelled."""
         return self._signal.done
 
     async def wait(self) -> T:

@@ -37,22 +37,27 @@ class CompiledModel:
 
     @property
     def name(self) -> str:
+        """What messages, logs and statistics call it."""
         return self._loaded.graph.name
 
     @property
     def inputs(self) -> Mapping[str, TensorSpec]:
+        """The type and shape of each input, in the model's order."""
         return self._loaded.graph.inputs
 
     @property
     def outputs(self) -> Mapping[str, TensorSpec]:
+        """The type and shape of each output, in the model's order."""
         return self._loaded.graph.outputs
 
     @property
     def plan(self) -> Plan:
+        """Which device runs which nodes now. Print it to see why."""
         return self._loaded.plan
 
     @property
     def engine(self) -> Engine:
+        """The engine that loaded it."""
         return self._engine
 
     @property
@@ -66,6 +71,7 @@ class CompiledModel:
 
     @property
     def batching(self) -> BatchingStatus:
+        """Whether its calls share runs now, and if not, why."""
         guard = self._loaded.guard
         return BatchingStatus(enabled=False) if guard is None else guard.status
 

@@ -23,7 +23,17 @@ class Attempt:
 class Report:
     """The account of one execution. Times are seconds, summed over its attempts.
 
-    `transfers` counts the tensors that were copied between the host and the memory of a device.
+    Attributes:
+        attempts: Each try of each step, in order.
+        fell_back: A failed attempt or a rested device moved work to the CPU.
+        fenced: It was started with dependencies, and its plan has no dynamic temporary.
+        batch_size: How many calls shared its run.
+        inline: It ran on the event loop.
+        transfers: The tensors that were copied between the host and the memory of a device.
+        queued_time: Waiting for a worker or a batch.
+        driver_time: Inside drivers.
+        device_time: On the hardware, if the driver measures that.
+        total_time: From the call to its result.
     """
 
     attempts: tuple[Attempt, ...] = ()
@@ -61,6 +71,7 @@ class Outputs(Mapping[str, Any]):
 
     @property
     def report(self) -> Report:
+        """Where the call ran, what it tried, and how long each part took."""
         return self._report()
 
     def __reduce__(self) -> tuple[Any, ...]:

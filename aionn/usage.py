@@ -13,7 +13,7 @@ _RECENT = 2048
 
 @dataclass(frozen=True, kw_only=True)
 class Latency:
-    """Seconds, over the most recent successes."""
+    """Percentiles in seconds, over the most recent successes."""
 
     p50: float
     p95: float
@@ -52,7 +52,7 @@ class Usage:
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """By name. Models that share a name are told apart as "name", "name#2" and so on."""
+    """A snapshot of an engine. Models that share a name are told apart as "name", "name#2" and so on."""
 
     models: Mapping[str, Usage]
     devices: Mapping[str, Usage]

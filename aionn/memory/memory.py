@@ -86,6 +86,7 @@ class Memory:
 
     @property
     def initialized(self) -> bool:
+        """Whether it has content to read. Plain bytes have until they are closed."""
         held = self._held
         if isinstance(held, Allocation):
             return held.initialized and (self._heap is None or self._heap.usable)
