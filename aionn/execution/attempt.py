@@ -122,7 +122,7 @@ class OnDevice:
         if call.deadline < math.inf and lane.queue.size:
             # Others wait, and can use the time that this call would spend in vain.
             call.refuse_if_late(lane, self._estimate(elements)[0] * _SURE_SHARE, 0.0)
-        context.threads = call.account.threads = threads
+        context.threads = call.account.threads = 1 if call.one_thread else threads
         return self._run(call, task, context, elements)
 
     def _run(self, call: Call, task: Task, context: RunContext, elements: int) -> Values:

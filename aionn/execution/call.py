@@ -141,7 +141,7 @@ class Call:
     """One execution, or a part of one. `stopped` fails, with the reason, when its work should end."""
 
     allowed = deadline = math.inf
-    may_fall_back = has_residents = _repeating = False
+    may_fall_back = has_residents = one_thread = _repeating = False
     _step: int | None = _OWN_INDEX
 
     def __init__(self, options: Options) -> None:

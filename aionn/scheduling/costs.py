@@ -50,10 +50,12 @@ class Costs:
 
     def guess(self, elements: int) -> float | None:
         """Seconds, in proportion to the nearest size that has run."""
-        rates, wanted = self._rates.copy(), size_class(elements)
-        if not rates:
-            return None
-        return rates[min(rates, key=lambda known: abs(known - wanted))].usual * elements
+        wanted = size_class(elements)
+        if wanted not in self._rates:
+            if not self._rates:
+                return None
+            wanted = min(self._rates.copy(), key=lambda known: abs(known - wanted))
+        return self._rates[wanted].usual * elements
 
     def rates(self) -> dict[int, float]:
         """The usual seconds for each element, by size class."""

@@ -26,6 +26,8 @@ class Growth:
     def observe(self, elements: int, seconds: float) -> None:
         self._costs.observe(elements, seconds + _OVERHEAD_SECONDS)
         self._last_elements = elements if seconds > _BRIEF_SECONDS else 0
+        if not self._last_elements and self._limit == math.inf:
+            return
         rates = self._costs.rates()
         self._limit = math.inf
         for size in sorted(rates)[:-1]:

@@ -27,7 +27,7 @@ def rows(value, count=1, width=2):
 
 
 class Recorder(aionn.Device):
-    """`runs` holds the inputs of each run. `seconds(inputs)` is its time, and `tamper` may change its results."""
+    """`runs` holds the inputs of each run. `seconds(inputs)` is its time. `tamper` may change its results."""
 
     def __init__(self, name="recorder", *, seconds=None, tamper=None, supports=None, workers=1):
         self.name = name

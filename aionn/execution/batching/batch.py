@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
@@ -17,18 +18,22 @@ from aionn.signals import Fiber
 
 Run = Callable[[Call, Values], Awaitable[Values]]
 
+# A briefer batch gains less from a thread pool than the loop loses, which has the last batch to answer.
+_WORTH_THREADS_SECONDS = 0.003
+
 
 @dataclass(frozen=True)
 class Crew:
     """What every batch of a model needs.
 
-    `run_singly` gives the results that batched ones must equal. `observe` is told of each batch that
-    succeeded: its padded elements, the calls that it answered, and its account.
+    `run_singly` gives the results that batched ones must equal. `seconds_for` guesses a run's time from
+    its padded elements. `observe` is told those of a batch that succeeded, with the calls that it answered.
     """
 
     guard: Guard
     run: Run
     run_singly: Run
+    seconds_for: Callable[[int], float | None]
     observe: Callable[[int, int, Account], None]
     under_way: set[Batch] = field(default_factory=set)
 
@@ -57,12 +62,13 @@ class Batch:
         self._lock = threading.Lock()
         self._aboard = dict.fromkeys(seats)
         self._fits = [seat.fit for seat in seats]
-        self._lengths = {fit.length for fit in self._fits}
-        self._padded = len(self._lengths) > 1
-        first = seats[0]
+        first, lengths = seats[0], {fit.length for fit in self._fits}
+        self._padded = len(lengths) > 1
+        self._elements = sum([fit.rows for fit in self._fits]) * max(lengths) * first.fit.width
         # It has no deadline of its own: each call keeps its own, and leaves when that passes.
         self._call = call = Call(Options(None, first.priority, None))
         call.context = first.context
+        call.one_thread = (crew.seconds_for(self._elements) or math.inf) < _WORTH_THREADS_SECONDS
         call.account.admitted = True
         call.account.arrival = first.since
         call.account.batch_size = len(seats)
@@ -97,8 +103,7 @@ class Batch:
             depart(crew, left[: len(left) // 2])
             depart(crew, left[len(left) // 2 :])
             return
-        rows = sum([fit.rows for fit in self._fits])
-        crew.observe(rows * max(self._lengths) * self._fits[0].width, len(aboard), account)
+        crew.observe(self._elements, len(aboard), account)
         for seat, answer in zip(seats, answers, strict=True):
             if seat not in aboard:
                 continue

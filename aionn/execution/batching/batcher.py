@@ -43,12 +43,12 @@ class Batcher:
         self._lanes = lanes
         self._lane = next(iter(lanes))
         self._tally = tally
-        self._crew = Crew(guard, run, run_singly, self._observe)
         self._lock = threading.Lock()
         # By priority: a batch never mixes them. A room that holds calls has exactly one ticket.
         self._rooms = [WaitingRoom[Seat[Any]]() for _ in Priority]
         self._tickets: list[tuple[Job[None], Lane] | None] = [None for _ in Priority]
         self._costs = Costs()
+        self._crew = Crew(guard, run, run_singly, self._costs.guess, self._observe)
         self._growth = Growth()
         self._usual_batch = 0.0
 
@@ -153,8 +153,10 @@ class Batcher:
         elements = self._growth.limit()
         # Several one-thread batches at once beat one batch on all threads.
         free = lane.workers - max(len(lane.running), len(self._crew.under_way))
-        if free > 1 and (self._costs.guess(room.elements // free) or 0.0) > _WORTH_PARTING_SECONDS:
-            elements = min(elements, room.elements / free + room.oldest().fit.elements / 2)
+        if free > 1:
+            parts = min(free, (self._costs.guess(room.elements) or 0.0) // _WORTH_PARTING_SECONDS)
+            if parts > 1:
+                elements = min(elements, room.elements / parts + room.oldest().fit.elements / 2)
         rows = self.guard.settings.max_size if status.enabled else 0
         return Limits(rows, elements, status.padding, now, self._costs.guess)
 
