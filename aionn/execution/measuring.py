@@ -43,6 +43,7 @@ class _Entrant:
     placer: Placer
     prepared: Prepared
     seconds: float = math.inf
+    faulty: bool = False
 
 
 class Contest:
@@ -152,9 +153,9 @@ class Contest:
             challenger = loser = _Entrant(speeds, *await background.call(lambda: self._prepare(speeds)))
         except AionnError as error:
             self._note_failure(error)
-            self._results.append(
-                (None, Measurement(devices=(label,), steps=0, note=f"it cannot prepare the model: {error}"))
-            )
+            note = f"it cannot prepare the model: {error}"
+            self._results.append((None, Measurement(devices=(label,), steps=0, note=note)))
+            self._warn((label,), note)
             return None
         try:
             if _devices(challenger.prepared.plan) == _devices(self._holder.prepared.plan):
@@ -184,6 +185,9 @@ class Contest:
                     entrants.remove(entrant)
                     entrant.seconds = math.inf
                     self._enter(entrant, fault)
+                    if not entrant.faulty:
+                        self._warn(_devices(entrant.prepared.plan), fault)
+                    entrant.faulty = True
             if rounds >= _FEWEST_ROUNDS and perf_counter() - began > _SECONDS_TO_COMPARE:
                 break
 
@@ -216,6 +220,16 @@ class Contest:
     def _note_failure(self, error: AionnError) -> None:
         # A graph or data that was refused stays refused.
         self.conclusive &= isinstance(error, BadDataError)
+
+    def _warn(self, devices: Sequence[str], reason: str) -> None:
+        log.emit(
+            logging.WARNING,
+            "placement.faulty",
+            self.call.context,
+            model=self._model.graph.name,
+            devices=list(devices),
+            reason=reason,
+        )
 
     def _enter(self, entrant: _Entrant, note: str | None = None) -> None:
         self._results = [entry for entry in self._results if entry[0] is not entrant]
