@@ -15,8 +15,10 @@ SLICE_BOUNDS = (1, 2)
 
 _INT32 = np.iinfo(np.int32)
 _LOWEST, _HIGHEST = _INT32.min, _INT32.max
-# These turn NaN into a number, which would hide that an input is bad. Softmax does so with infinity too.
+# These turn NaN or infinity into a number, which would hide that an input is bad.
 _HIDING_NAN = frozenset({"Clip", "Exp", "HardSigmoid", "Max", "MaxPool", "Min", "Relu", "Softmax"})
+# It is right about minus infinity, which masks are made of.
+_HIDING_MINUS_INFINITY = _HIDING_NAN - {"Softmax"}
 
 
 def fits_32_bits(array: Array) -> bool:
@@ -31,6 +33,7 @@ class Admission:
         self.names = [name for name, spec in graph.inputs.items() if not spec.has_default]
         nodes = graph._skeleton.graph.node
         self._hides_nan = any(node.op_type in _HIDING_NAN for node in nodes)
+        self._hides_minus_infinity = any(node.op_type in _HIDING_MINUS_INFINITY for node in nodes)
         self._more_than_bounds = {
             name
             for node in nodes
@@ -47,7 +50,10 @@ class Admission:
     def _admitted(self, name: str, array: Array) -> Array:
         if not array.size:
             raise OpFailedError(f"OpenVINO takes no empty tensors, and {name!r} is one")
-        if self._hides_nan and array.dtype == np.float32 and not array.max() < np.inf:
+        if array.dtype == np.float32 and (
+            (self._hides_nan and not array.max() < np.inf)
+            or (self._hides_minus_infinity and array.min() == -np.inf)
+        ):
             raise OpFailedError(f"OpenVINO would turn the NaN or infinity in {name!r} into a number")
         if fits_32_bits(array):
             return array

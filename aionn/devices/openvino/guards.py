@@ -32,10 +32,11 @@ _SHRINKING = {"Broadcast", "Pad", "Range", "Slice", "StridedSlice", "VariadicSpl
 
 
 class Check(NamedTuple):
-    """What it means that a check has failed."""
+    """What it means that a check has failed. If it `derails`, the shapes after it may be wrong too."""
 
-    bad_data: bool
     message: str
+    bad_data: bool = False
+    derails: bool = False
 
     def error(self) -> AionnError:
         return BadDataError(self.message) if self.bad_data else OpFailedError(self.message)
@@ -68,12 +69,13 @@ class _Guards:
                 raise OpFailedError(f"OpenVINO takes no empty tensors, and {where} makes one")
             if kind in _SHRINKING and shape.is_dynamic:
                 message = f"OpenVINO takes no empty tensors, and {where} made one"
-                yield Check(False, message), self._empty(kind, node, output)
+                yield Check(message, derails=kind == "Range"), self._empty(kind, node, output)
         if kind == "Gather" and (flag := self._out_of_range(node)) is not None:
-            yield Check(True, f"the model refused its inputs: an index is out of range in {where}"), flag
+            message = f"the model refused its inputs: an index is out of range in {where}"
+            yield Check(message, bad_data=True), flag
         if values := self._must_be_exact(kind, node):
             message = f"OpenVINO is exact only for integers below {_EXACT:,.0f}, and {where} met a larger one"
-            yield Check(False, message), self._any([self._too_large(value) for value in values])
+            yield Check(message, derails=True), self._any([self._too_large(value) for value in values])
 
     def _must_be_exact(self, kind: str, node: Any) -> list[Any]:
         inputs = node.input_values()

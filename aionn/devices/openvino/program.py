@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Mapping
 from time import perf_counter
@@ -18,8 +19,8 @@ from aionn.errors import AionnError, OpFailedError, WorkCancelledError
 from aionn.graph import Graph
 from aionn.tensors import Array, Shape
 
-# Stopping a run of a dynamic model costs a compilation, so one that is known to be this brief may finish.
-_BRIEF = 0.1
+# A run that is known to be this brief is let finish: stopping one may cost a compilation.
+_BRIEF = 0.05
 _SHAPES_KEPT = 1024
 # The form for runs side by side is compiled once such runs have taken this long without it.
 _PATIENCE = 0.2
@@ -44,7 +45,9 @@ class OpenVinoProgram(Program, NeverFreedInChild):
         ports = len(compiled.model.inputs), len(compiled.model.outputs) - bool(compiled.checks)
         if ports != (len(self._admission.names), len(self._outputs)):
             raise OpFailedError(f"OpenVINO has changed the inputs or outputs of {graph.name}")
-        self._action = f"run {graph.name}"
+        # A run that fails has no output to say whether OpenVINO itself went wrong before that.
+        may_blame_inputs = not any(check.derails for check in compiled.checks)
+        self._native = functools.partial(native, f"run {graph.name}", may_blame_inputs=may_blame_inputs)
         self._alone = Requests(compiled)
         self._turn = threading.Lock()
         self._side_by_side: Requests | None = None
@@ -76,7 +79,7 @@ class OpenVinoProgram(Program, NeverFreedInChild):
     ) -> list[Array] | None:
         """None if the form was spoilt meanwhile: then neither a result nor an error can be trusted."""
         try:
-            with native(self._action):
+            with self._native():
                 results = form.run(arrays, context, interruptible=False)
             if not form.spoilt:
                 return results
@@ -89,9 +92,9 @@ class OpenVinoProgram(Program, NeverFreedInChild):
     def _run_alone(self, arrays: list[Array], shapes: tuple[Shape, ...], context: RunContext) -> list[Array]:
         self._take_turn(context)
         try:
-            form, brief, began = self._alone, shapes in self._brief, perf_counter()
-            with native(self._action):
-                results = form.run(arrays, context, interruptible=not (brief and form.compiled.dynamic))
+            began = perf_counter()
+            with self._native():
+                results = self._alone.run(arrays, context, interruptible=shapes not in self._brief)
             self._note(shapes, perf_counter() - began, context.threads)
             return results
         finally:

@@ -36,17 +36,8 @@ class Requests:
             tensor = request.get_input_tensor(position)
             tensor.shape = array.shape
             np.copyto(tensor.data, array, casting="no")
-        running = [request]
-        if interruptible:
-            context.on_cancel(lambda: running and running[0].cancel())
-        try:
-            if not context.cancelled:
-                request.infer(share_outputs=True)
-        except Exception:
-            self.spoilt = self.compiled.dynamic
-            raise
-        finally:
-            running.clear()
+        if not context.cancelled:
+            self._infer(request, context, interruptible)
         # A cancellation may still be on its way to this request, so it must not serve another run.
         if context.cancelled:
             raise WorkCancelledError("the run was cancelled")
@@ -55,3 +46,19 @@ class Requests:
         if (checks := self.compiled.checks) and (failed := results.pop()).any():
             raise checks[failed.argmax()].error()
         return results
+
+    def _infer(self, request: Any, context: RunContext, interruptible: bool) -> None:
+        running = [request]
+        try:
+            if interruptible:
+                # Not `infer`, which ignores `cancel` if it has one thread, or has not quite begun.
+                request.start_async()
+                context.on_cancel(lambda: [each.cancel() for each in running])
+                request.wait()
+            else:
+                request.infer(share_outputs=True)
+        except Exception:
+            self.spoilt = self.compiled.dynamic
+            raise
+        finally:
+            running.clear()

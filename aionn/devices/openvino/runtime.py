@@ -120,7 +120,7 @@ def reason(error: Exception) -> str:
 
 
 @contextlib.contextmanager
-def native(action: str) -> Iterator[None]:
+def native(action: str, *, may_blame_inputs: bool = False) -> Iterator[None]:
     """Around calls into OpenVINO, whose failures are all `RuntimeError`s."""
     try:
         with runtime.busy():
@@ -129,11 +129,11 @@ def native(action: str) -> Iterator[None]:
         raise
     except Exception as error:
         # Its traceback would keep the compiled model alive for as long as the caller keeps the error.
-        raise _as_error(error, action) from error.with_traceback(None)
+        raise _as_error(error, action, may_blame_inputs) from error.with_traceback(None)
 
 
-def _as_error(error: Exception, action: str) -> AionnError:
+def _as_error(error: Exception, action: str, may_blame_inputs: bool) -> AionnError:
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
         return OutOfMemoryError(f"OpenVINO has too little memory to {action}: {reason(error)}")
-    kind = BadDataError if _MISFIT.search(str(error)) else OpFailedError
+    kind = BadDataError if may_blame_inputs and _MISFIT.search(str(error)) else OpFailedError
     return kind(f"OpenVINO cannot {action}: {reason(error)}")

@@ -92,7 +92,7 @@ def _div(node: _Node) -> bool:
 
 def _pow(node: _Node) -> bool:
     exponent = node.constant(1)
-    return exponent is not None and exponent.size == 1 and exponent.item() in (-2, -1, 0.5, 1, 2, 3, 4)
+    return exponent is not None and exponent.size == 1 and exponent.item() in (-2, -1, 1, 2, 3, 4)
 
 
 def _cast(node: _Node) -> bool:
