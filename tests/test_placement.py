@@ -160,12 +160,13 @@ async def test_allocating_waits_for_a_placement_that_brings_its_roles_together()
         assert (await allocating).device == "fast"
 
 
-async def test_a_passing_failure_is_not_remembered(tmp_path):
+@pytest.mark.parametrize(("failure", "later"), [(MemoryError, "fast"), (NotImplementedError, "cpu")])
+async def test_only_a_lasting_failure_is_remembered(tmp_path, failure, later):
     class Busy(Unrated):
         def prepare(self, graph):
-            raise MemoryError("another process has it all")
+            raise failure
 
-    for kind, expected in [(Busy, ["cpu"]), (Unrated, ["fast"])]:
+    for kind, expected in [(Busy, ["cpu"]), (Unrated, [later])]:
         async with aionn.Engine([kind("fast", remembers=True)]) as engine:
             model = await engine.load(heavy(), cache_dir=tmp_path)
             await model.measured()

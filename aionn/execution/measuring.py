@@ -11,7 +11,7 @@ from time import perf_counter
 
 from aionn import log
 from aionn.compare import OTHER_HARDWARE, difference
-from aionn.errors import AionnError, BadDataError, BadStateError, WorkCancelledError
+from aionn.errors import AionnError, BadStateError, ResultCode, WorkCancelledError
 from aionn.execution.attempt import Values
 from aionn.execution.call import Call, Options
 from aionn.execution.fallback import Runnable
@@ -57,7 +57,7 @@ class Contest:
         samples: Sequence[Values] | None,
     ) -> None:
         self.call = Call(Options(None, Priority.LOW, None))
-        # A failure may pass, so only a contest without any is worth remembering.
+        # Whether its outcome is worth remembering.
         self.conclusive = True
         self._model = model
         self._holder = _Entrant({}, *holder)
@@ -218,8 +218,8 @@ class Contest:
         return results, perf_counter() - call.account.began - call.account.queued_time
 
     def _note_failure(self, error: AionnError) -> None:
-        # A graph or data that was refused stays refused.
-        self.conclusive &= isinstance(error, BadDataError)
+        # These two are how a device refuses a graph, which it would do again.
+        self.conclusive &= error.code in (ResultCode.BAD_DATA, ResultCode.OP_FAILED)
 
     def _warn(self, devices: Sequence[str], reason: str) -> None:
         log.emit(
