@@ -9,6 +9,7 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import onnx
@@ -213,14 +214,56 @@ def test_inspect(cli):
 
 def test_bench_measures_one_caller_and_many(cli):
     write_model(ADD)
-    results = cli("bench m.onnx --callers 4 --seconds 0.02 --json").json["results"]
+    results = cli("bench m.onnx --callers 4 --seconds 0.02 --no-compare --json").json["results"]
     assert [result["callers"] for result in results] == [1, 4]
     for result in results:
         assert result["calls"] >= result["callers"]
         assert result["calls_per_second"] == pytest.approx(result["calls"] / result["elapsed"])
         latency = result["latency"]
         assert 0 < latency["p50"] <= latency["p90"] <= latency["p99"] <= latency["max"] <= result["elapsed"]
-    assert "Calls/s" in cli("bench m.onnx --seconds 0.01").out
+    assert "Calls/s" in cli("bench m.onnx --seconds 0.01 --no-compare").out
+
+
+def test_bench_compares_the_devices_that_are_given(cli):
+    write_model(ADD)
+    line = "bench m.onnx --callers 1 --seconds 0.01 -d cpu -d reference"
+    rows = cli(f"{line} --json").json["devices"]
+    assert [(row["device"], row["node_share"], row["steps"], row["note"]) for row in rows] == [
+        ("cpu", 1, 1, ""),
+        ("reference", 1, 1, "agrees with cpu"),
+    ]
+    assert all(row["latency"] > 0 and row["load_time"] > 0 for row in rows)
+    assert cli(line).out.split("\nreference")[1].split()[:2] == ["100%", "1"]
+    assert cli(f"{line} --no-compare --json").json["devices"] == []
+
+
+def test_bench_compares_the_devices_of_this_machine_and_says_why_one_fails(cli, monkeypatch):
+    async def present():
+        names = ["cpu", "reference", "ray", "unplugged"]
+        return [*(aionn.DeviceInfo(name, True, "") for name in names), aionn.DeviceInfo("cuda", False, "")]
+
+    monkeypatch.setattr(aionn, "list_devices", present)
+    write_model(ADD)
+    line = "bench m.onnx --callers 1 --seconds 0.01 --json"
+    cpu, unplugged = cli(line).json["devices"]
+    assert (cpu["device"], unplugged["device"], unplugged["latency"]) == ("cpu", "unplugged", None)
+    assert "no device 'unplugged'" in unplugged["note"]
+    assert cli(f"{line} -d cpu").json["devices"] == []
+
+
+def test_inspect_draws_the_plan(cli):
+    write_model(ADD)
+    assert cli("inspect m.onnx --draw plan.svg --json").json["plan"]["simple"]
+    picture = ElementTree.parse("plan.svg").getroot()
+    assert picture.tag == "{http://www.w3.org/2000/svg}svg"
+    assert all(word in " ".join(picture.itertext()) for word in ("cpu", "Add"))
+    for arguments, why in [
+        ("absent.onnx --draw plan.png", ".svg"),
+        ("m.onnx --draw no/p.svg", "cannot write"),
+    ]:
+        result = cli(f"inspect {arguments}")
+        assert (result.status, result.out) == (1, "")
+        assert why in result.err
 
 
 def test_devices_and_version(cli):
@@ -242,7 +285,7 @@ def test_names_are_printed_as_they_are(cli, command):
 def test_progress_is_drawn_on_a_terminal_and_stays_off_stdout(cli, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
-    result = cli(f"bench {MINILM} --seconds 0.01 --callers 2 --json")
+    result = cli(f"bench {MINILM} --seconds 0.01 --callers 2 --no-compare --json")
     assert len(json.loads(result.out)["results"]) == 2
     assert all(stage in result.err for stage in ("Downloading", "Loading", "Timing 2 callers"))
 

@@ -117,6 +117,8 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Show a model's inputs and outputs, and where it would run."""
+    if draw is not None and draw.suffix.lower() != ".svg":
+        raise aionn.BadDataError(f"--draw writes SVG, so its file must end in .svg, not {draw.name!r}")
 
     async def load() -> LoadedModel:
         async with open_model(ModelOptions(model, device or None, fallback, threads)) as loaded:
@@ -124,8 +126,6 @@ def inspect(
 
     loaded = anyio.run(load)
     if draw is not None:
-        if draw.suffix.lower() != ".svg":
-            raise aionn.BadDataError(f"--draw writes SVG, so its file must end in .svg, not {draw.name!r}")
         try:
             draw.write_text(loaded.model.plan.to_svg(), encoding="utf-8")
         except OSError as error:

@@ -31,7 +31,8 @@ async def devices_to_compare(options: ModelOptions) -> list[str]:
     names = list(options.devices or ())
     if not names:
         present = [device.name for device in await aionn.list_devices() if device.available]
-        names = [name for name in present if name != "reference"]
+        # A cluster is shared with others, so it gets work only on request.
+        names = [name for name in present if name not in ("reference", "ray")]
     return list(dict.fromkeys(names)) if len(set(names)) > 1 else []
 
 

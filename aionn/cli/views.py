@@ -86,6 +86,7 @@ def show_bench(
     if fell_back := sum(result.fell_back for result in results):
         print_lines(f"Calls that fell back to the CPU: {fell_back:,}.")
     if compared:
+        print_lines("")
         print_table(("Device", "Nodes on it", "Steps", "Load", "p50", "Note"), map(_comparison_row, compared))
 
 
