@@ -1,6 +1,7 @@
 """What has been released stays, and errors are what the manual says."""
 
 import copy
+import importlib
 import inspect
 import pickle
 from importlib.resources import files
@@ -8,6 +9,7 @@ from importlib.resources import files
 import pytest
 
 import aionn
+from aionn.testing import FakeDevice
 from tests.support import models
 from tests.support.gate import x
 
@@ -29,33 +31,71 @@ ERRORS = [
 MEMBERS = {
     "AionnError": "code report",
     "Attempt": "step device code",
-    "CompiledModel": "name inputs outputs plan run execution aclose __call__ __aenter__",
-    "Device": "workers open supports prepare close",
+    "Batching": "max_size pad verify",
+    "BatchingStatus": "enabled padding reason",
+    "Burst": "run __call__ __aenter__",
+    "CompiledModel": "name inputs outputs plan batching run execution map burst warm_up measured stats "
+    "aclose __call__ __aenter__",
+    "Device": "workers speed description version handoff_seconds bytes_per_second needs_buffers remote "
+    "keeps_temporaries takes_empty_tensors open supports prepare prepare_and_save restore allocate close",
     "DeviceInfo": "name available detail",
-    "Engine": "threads load aclose __aenter__",
-    "Execution": "compute",
+    "Engine": "threads in_flight load allocate register_op stats trace aclose __aenter__",
+    "Event": "wait set fail done cancel fileno from_fd __await__",
+    "Execution": "compute start_compute start_compute_with_dependencies",
+    "Latency": "p50 p95 p99",
+    "Measurement": "devices steps seconds chosen note",
+    "Memory": "shared from_file array device initialized dtype shape nbytes close",
     "Outputs": "report keys values items",
-    "Plan": "steps",
+    "Plan": "steps temporaries constants dropped simple to_dict to_svg",
     "Priority": "LOW MEDIUM HIGH",
-    "Report": "attempts fell_back fenced batch_size inline queued_time driver_time device_time total_time",
+    "Report": "attempts fell_back fenced batch_size inline transfers "
+    "queued_time driver_time device_time total_time",
     "ResultCode": " ".join(["NO_ERROR", *(code for _, code, _ in ERRORS)]),
-    "Step": "device",
+    "Stats": "models devices",
+    "Step": "device kind nodes inputs outputs after bodies left_on_cpu",
     "TensorSpec": "name dtype shape kind element key_dtype has_default required",
+    "Usage": "queued running completed errors refusals fallbacks preemptions batch_sizes total_time latency",
+}
+FUNCTIONS = {"load", "download", "list_devices", "allocate", "copy", "register_op", "stats"}
+MODULES = {
+    "aionn.devices": "Device DeviceTensor Graph Program RunContext IsolatedDevice OpenVinoDevice ProviderDevice",
+    "aionn.testing": "DriverConformance FakeDevice",
 }
 PARAMETERS = {
-    aionn.load: "source devices fallback priority",
+    aionn.load: "source devices fallback batch priority cache_dir samples",
+    aionn.allocate: "roles shape",
+    aionn.copy: "src dst",
+    aionn.register_op: "op_type function domain",
     aionn.download: "url progress",
     aionn.list_devices: "",
-    aionn.Engine: "devices threads max_pending inline",
-    aionn.Engine.load: "source devices fallback priority",
+    aionn.Engine: "devices threads max_pending inline memory_limit rest_seconds",
+    aionn.Engine.load: "source devices fallback batch priority cache_dir samples",
+    aionn.Engine.allocate: "roles shape",
+    aionn.Engine.register_op: "op_type function domain",
     aionn.CompiledModel.run: "inputs outputs timeout priority loop_timeout",
     aionn.CompiledModel.execution: "inputs outputs timeout priority loop_timeout",
+    aionn.CompiledModel.map: "items concurrency timeout priority loop_timeout return_errors",
+    aionn.CompiledModel.warm_up: "inputs",
+    aionn.Burst.run: "inputs outputs timeout priority loop_timeout",
+    aionn.Execution.start_compute_with_dependencies: "events timeout_after_fence",
+    aionn.Memory.shared: "nbytes",
+    aionn.Memory.from_file: "path writable",
+    aionn.Memory.array: "dtype shape offset",
+    FakeDevice: "name supports faults delay",
 }
 
 
 def test_released_names_are_exported():
     errors = {type(error).__name__ for error, _, _ in ERRORS}
-    assert {*MEMBERS, *errors, "load", "download", "list_devices"} <= set(aionn.__all__) <= set(dir(aionn))
+    assert {*MEMBERS, *errors, *FUNCTIONS} <= set(aionn.__all__) <= set(dir(aionn))
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_released_names_of_other_modules_are_exported(name):
+    module = importlib.import_module(name)
+    for member in MODULES[name].split():
+        assert member in module.__all__
+        assert getattr(module, member).__name__ == member
 
 
 @pytest.mark.parametrize("name", MEMBERS)
