@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import inspect
+import threading
+import weakref
 from collections.abc import Awaitable
 from typing import Any, TypeVar
 
@@ -17,8 +20,7 @@ from aionn.serve.failures import ClientGoneError
 
 T = TypeVar("T")
 
-# A task that listens costs more than a small request, so only work that lasts this long gets one.
-_UNWATCHED_SECONDS = 0.01
+_ROUND_SECONDS = 0.01
 
 
 async def while_connected(request: Request, work: Awaitable[T]) -> T:
@@ -47,7 +49,7 @@ async def watched(receive: Receive, work: Awaitable[T]) -> T:
     if task is None:
         return await _watched_on_any_loop(receive, work)
     watch = _Watch(task, receive)
-    timer = task.get_loop().call_later(_UNWATCHED_SECONDS, watch.begin)
+    waiting = _rounds.join(task.get_loop(), watch)
     try:
         return await work
     except asyncio.CancelledError:
@@ -56,7 +58,7 @@ async def watched(receive: Receive, work: Awaitable[T]) -> T:
             raise ClientGoneError from None
         raise
     finally:
-        timer.cancel()
+        waiting.discard(watch)
         if watch.listener is not None:
             watch.listener.cancel()
             if watch.fired:
@@ -79,6 +81,32 @@ class _Watch:
         await _disconnection(self._receive)
         self.fired = True
         self._task.cancel()
+
+
+class _Rounds(threading.local):
+    """A listening task, or even a timer, for each small request would cost much of its time.
+
+    So one timer comes round, and only the work that it finds unfinished gets a listener.
+    """
+
+    # A thread may run many loops in turn.
+    _next: tuple[weakref.ref[asyncio.AbstractEventLoop], set[_Watch]] | None = None
+
+    def join(self, loop: asyncio.AbstractEventLoop, watch: _Watch) -> set[_Watch]:
+        coming = self._next
+        if coming is None or coming[0]() is not loop:
+            coming = self._next = weakref.ref(loop), set()
+            loop.call_later(_ROUND_SECONDS, self._begin, coming[1], context=contextvars.Context())
+        coming[1].add(watch)
+        return coming[1]
+
+    def _begin(self, watches: set[_Watch]) -> None:
+        self._next = None
+        for watch in watches:
+            watch.begin()
+
+
+_rounds = _Rounds()
 
 
 async def _watched_on_any_loop(receive: Receive, work: Awaitable[T]) -> T:

@@ -1,0 +1,1 @@
+"""`aionn serve` beside other servers: `python -m tests.benchmarks.serving`."""
