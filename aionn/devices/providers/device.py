@@ -34,7 +34,7 @@ class ProviderDevice(Device):
     Args:
         provider: The runtime's name for it, such as "CoreMLExecutionProvider".
         options: The provider's own options.
-        name: Its name in plans and reports. The default is "ort:<provider>".
+        name: Its name in plans and reports. The default is `ort:<provider>`.
         threads: The cores for a provider that computes in host memory. The default is all.
     """
 
