@@ -95,7 +95,8 @@ def public_names():
 
 
 def test_the_reference_lists_exactly_the_public_names():
-    listed = re.findall(r"^::: (\S+)$", (DOCS / "api.md").read_text("utf-8"), re.MULTILINE)
+    # A second name for the same thing has a plain heading.
+    listed = re.findall(r"^(?::::|###) (\S+)$", (DOCS / "api.md").read_text("utf-8"), re.MULTILINE)
     assert sorted(listed) == sorted(name for name, _ in public_names())
 
 
