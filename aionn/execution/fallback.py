@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any, Protocol
 
 from aionn import log
-from aionn.errors import AionnError, BadDataError
+from aionn.errors import AionnError, BadDataError, OpFailedError
 from aionn.execution.attempt import Values
 from aionn.execution.call import Call
 from aionn.execution.health import Health
@@ -26,6 +26,10 @@ class NeedsFullFallback(Exception):
     def __init__(self, error: AionnError, device: str) -> None:
         self.error = error
         self.device = device
+
+
+class Detour(OpFailedError):
+    """The device was not even tried: it is resting, or cannot take these inputs."""
 
 
 class Deferred:
@@ -59,6 +63,7 @@ class Fallback:
         self.quarantine = quarantine
         self._model = model
         self._here = here
+        self._warned = False
         self._in_quarantine = in_quarantine
 
     async def plan(self, call: Call) -> Runnable:
@@ -80,8 +85,11 @@ class Fallback:
         step, device = where
         now = perf_counter()
         call.account.note("fallback", device, now, now, step, cause.code)
+        # Where no attempt failed, every call would repeat the same warning.
+        routine = isinstance(cause, Detour) and self._warned
+        self._warned = True
         log.emit(
-            logging.WARNING,
+            logging.DEBUG if routine else logging.WARNING,
             "fallback",
             call.context,
             model=self._model,

@@ -13,10 +13,11 @@ from aionn import log
 from aionn.compare import OTHER_HARDWARE, difference
 from aionn.errors import AionnError, BadStateError, ResultCode, WorkCancelledError
 from aionn.execution.attempt import Values
+from aionn.execution.building import Prepared
 from aionn.execution.call import Call, Options
 from aionn.execution.fallback import Runnable
 from aionn.execution.loaded import LoadedModel, plans_within
-from aionn.execution.placer import Placer, Prepared
+from aionn.execution.placer import Placer
 from aionn.inputs import read_value
 from aionn.inputs.samples import make_up_inputs
 from aionn.planning import Plan

@@ -3,40 +3,33 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from aionn import graph as graphs
 from aionn import process
 from aionn.devices.contract import Program
 from aionn.devices.cpu_support import doubts, max_opsets
-from aionn.errors import AionnError, BadDataError, DeadObjectError, OpFailedError, as_aionn_error
+from aionn.errors import BadDataError, DeadObjectError, OpFailedError
 from aionn.execution.attempt import OnDevice
+from aionn.execution.building import Builder, Prepared, Ranked
 from aionn.execution.cache import Cache
-from aionn.execution.compound import CompoundPlan, SimplePlan, StepRunner, staying_on_device
-from aionn.execution.control import Body, ControlStep
-from aionn.execution.custom import CustomNode, OnLoop
+from aionn.execution.compound import SimplePlan
 from aionn.execution.fallback import Deferred, Fallback
 from aionn.execution.health import Health
 from aionn.execution.quarantine import Quarantine
 from aionn.execution.runtime import OpenDevice, Runtime
-from aionn.execution.sizing import Sizer
 from aionn.execution.steps import ComputeStep
-from aionn.execution.untyped import UntypedStep, is_untyped
+from aionn.execution.untyped import is_untyped
 from aionn.graph import Graph
 from aionn.graph.nesting import nodes_within
-from aionn.planning import Candidate, Plan, Step, partition, whole_plan
+from aionn.planning import Candidate, partition, whole_plan
 from aionn.scheduling.queue import Share
 from aionn.signals import Signal, ended
 
 if TYPE_CHECKING:
     import onnx_ir as ir
-
-Prepared = SimplePlan | CompoundPlan
-Ranked = Sequence[tuple[OpenDevice, int]]
-"""Devices with their ranks. Of those that support a node, the lowest rank wins, and then the fastest."""
 
 
 class Placer:
@@ -48,9 +41,9 @@ class Placer:
         """A device that declares no speed counts as the CPU's equal, unless `speeds` says otherwise."""
         self._cache = cache
         self._speeds = speeds
-        self._runtime = runtime
+        self.runtime = runtime
         self._model = model
-        self._ops = runtime.custom_ops.copy()
+        self.ops = runtime.custom_ops.copy()
         self._programs: list[Program] = []
         self.shares: dict[OpenDevice, Share] = {}
         self.quarantine = Quarantine(runtime)
@@ -58,7 +51,7 @@ class Placer:
 
     def hosts(self, rank: int = 0, *, quarantined: bool = False) -> Ranked:
         cpu, reference = (
-            self.quarantine.hosts() if quarantined else (self._runtime.cpu, self._runtime.reference)
+            self.quarantine.hosts() if quarantined else (self.runtime.cpu, self.runtime.reference)
         )
         return [(cpu, rank), (reference, rank + 1)]
 
@@ -66,13 +59,13 @@ class Placer:
         return self.shares.setdefault(device, Share())
 
     def is_host(self, device: OpenDevice) -> bool:
-        return self._runtime.is_host(device) or device in self.quarantine.devices
+        return self.runtime.is_host(device) or device in self.quarantine.devices
 
     def prepare(self, graph: Graph, devices: Ranked, *, whole_model: bool = False) -> Prepared:
         """If it fails, it leaves no program behind."""
         programs: list[Program] = []
         try:
-            prepared = self._prepare(graph, devices, whole_model, programs)
+            prepared = self.prepare_part(graph, devices, whole_model, programs)
         except BaseException:
             _close_all(programs)
             raise
@@ -80,8 +73,8 @@ class Placer:
         return prepared
 
     def fallback(self, graph: Graph) -> Fallback:
-        here = self._deferred(lambda: self.prepare(graph, self.hosts()))
-        in_quarantine = self._deferred(lambda: self.prepare(graph, self.hosts(quarantined=True)))
+        here = self.deferred(lambda: self.prepare(graph, self.hosts()))
+        in_quarantine = self.deferred(lambda: self.prepare(graph, self.hosts(quarantined=True)))
         return Fallback(self._model, self.quarantine, here, in_quarantine)
 
     def close(self) -> None:
@@ -93,29 +86,32 @@ class Placer:
         """Close, once no call uses its plans any more."""
         for preparing in self.preparing.copy():
             await ended(preparing)
-        await self._runtime.background.call(self.close)
+        await self.runtime.background.call(self.close)
 
     def _speed(self, device: OpenDevice) -> float:
         return device.driver.speed or self._speeds.get(device.name, 1.0)
 
-    def _deferred(self, prepare: Callable[[], Prepared]) -> Deferred:
+    def deferred(self, prepare: Callable[[], Prepared]) -> Deferred:
         def start() -> Signal[Prepared]:
-            job = self._runtime.background.call(prepare)
+            job = self.runtime.background.call(prepare)
             self.preparing.add(job)
             job.when_done(lambda: self.preparing.discard(job))
             return job
 
         return Deferred(start)
 
-    def _prepare(self, graph: Graph, devices: Ranked, whole_model: bool, programs: list[Program]) -> Prepared:
-        runtime = self._runtime
+    def prepare_part(
+        self, graph: Graph, devices: Ranked, whole_model: bool, programs: list[Program]
+    ) -> Prepared:
+        """For a graph or a body within it. What is compiled is added to `programs`."""
+        runtime = self.runtime
         refusal = None
         if self._is_plain_cpu_work(graph, devices):
             try:
                 work = OnDevice(
                     runtime,
                     runtime.cpu,
-                    self._program(runtime.cpu, graph, programs),
+                    self.compile(runtime.cpu, graph, programs),
                     0,
                     self.share(runtime.cpu),
                     graph,
@@ -124,11 +120,11 @@ class Placer:
                 refusal = error
             else:
                 plan = whole_plan(graph, runtime.cpu.name, "ONNX Runtime takes the whole model")
-                return SimplePlan(plan, ComputeStep(work, None, self._health(), whole_model=whole_model))
+                return SimplePlan(plan, ComputeStep(work, None, self.health(), whole_model=whole_model))
         takes_ops = any(
             device is runtime.reference or device in self.quarantine.devices for device, _ in devices
         )
-        ops = self._ops if takes_ops else {}
+        ops = self.ops if takes_ops else {}
         deaths: list[DeadObjectError] = []
         try:
             analysis = graphs.analyse(graph, keep=lambda *op: op in ops, max_opsets=max_opsets())
@@ -144,151 +140,29 @@ class Placer:
         if deaths:
             # The node that killed a child must not go to this process instead.
             raise deaths[0]
-        return _Builder(self, analysis, plan, devices, whole_model, programs).build(refusal)
+        return Builder(self, analysis, plan, devices, whole_model, programs).build(refusal)
 
     def _is_plain_cpu_work(self, graph: Graph, devices: Ranked) -> bool:
         """Whether the model can go to ONNX Runtime as it is, with no analysis at all."""
-        runtime, skeleton = self._runtime, graph._skeleton
+        runtime, skeleton = self.runtime, graph._skeleton
         if devices[0][0] is not runtime.cpu or any(self._speed(device) > 1 for device, _ in devices):
             return False
-        if self._ops:
+        if self.ops:
             tops = itertools.chain(skeleton.graph.node, *(function.node for function in skeleton.functions))
-            if any((node.domain, node.op_type) in self._ops for node in nodes_within(tops)):
+            if any((node.domain, node.op_type) in self.ops for node in nodes_within(tops)):
                 return False
         return not any(map(is_untyped, graph.inputs.values())) and not doubts(graph)
 
-    def _health(self) -> Health:
-        return Health(self._runtime.rest_seconds)
+    def health(self) -> Health:
+        return Health(self.runtime.rest_seconds)
 
-    def _program(self, device: OpenDevice, graph: Graph, programs: list[Program]) -> Program:
+    def compile(self, device: OpenDevice, graph: Graph, programs: list[Program]) -> Program:
         cache, driver = self._cache, device.driver
         program = driver.prepare(graph) if cache is None else cache.prepare(device.name, driver, graph)
         if not isinstance(program, Program):
             raise OpFailedError(f"device {device.name!r} prepared a {type(program).__name__}, not a Program")
         programs.append(program)
         return program
-
-
-class _Builder:
-    """Turns one plan into its runners."""
-
-    def __init__(
-        self,
-        placer: Placer,
-        analysis: graphs.Analysis,
-        plan: Plan,
-        devices: Ranked,
-        whole_model: bool,
-        programs: list[Program],
-    ) -> None:
-        self._placer = placer
-        self._runtime = placer._runtime
-        self._analysis = analysis
-        self._plan = plan
-        self._devices = devices
-        self._by_name = {device.name: device for device, _ in devices}
-        self._whole_model = whole_model and plan.simple
-        self._programs = programs
-        self._left_on_cpu: dict[int, tuple[tuple[str, str], ...]] = {}
-
-    def build(self, cpu_refusal: AionnError | None) -> Prepared:
-        analysis, plan, graph = self._analysis, self._plan, self._analysis.graph
-        if plan.simple and (simple := self._with_original_graph(cpu_refusal)) is not None:
-            return simple
-        steps = [step for step in plan.steps if step.nodes]
-        runners: list[StepRunner] = []
-        for index, step in enumerate(steps):
-            if step.kind == "interpreted":
-                steps[index], runner = self._interpreted(index, step)
-                runners.append(runner)
-            else:
-                runners.append(
-                    self._custom(index, step) if step.kind == "custom" else self._piece(index, step)
-                )
-        defaults = [name for name, spec in graph.inputs.items() if spec.has_default]
-        held = [*plan.constants, *defaults, *(name for name in graph.outputs if name in analysis.constants)]
-        constants = {name: analysis.constant(name) for name in dict.fromkeys(held)}
-        if steps:
-            plan = dataclasses.replace(plan, steps=tuple(steps))
-        return CompoundPlan(self._as_prepared(plan), graph, runners, constants, self._runtime.cpu.lane)
-
-    def _with_original_graph(self, cpu_refusal: AionnError | None) -> SimplePlan | None:
-        """None if the device needs the graph as the analysis has rewritten it."""
-        graph, (step,) = self._analysis.graph, self._plan.steps
-        device = self._by_name[step.device]
-        if any(map(is_untyped, graph.inputs.values())) or (cpu_refusal and device is self._runtime.cpu):
-            return None
-        # Another's driver was asked only about the nodes that are left after inlining and pruning.
-        if not device.driver._trusted and (graph._skeleton.functions or self._plan.dropped):
-            return None
-        try:
-            compute = self._compute(0, step, graph)
-            return SimplePlan(self._as_prepared(self._plan), compute)
-        except BadDataError:
-            # The label of its opset may be all that the runtime dislikes, and a cut gets an older one.
-            if not device.driver._trusted:
-                raise
-            return None
-
-    def _as_prepared(self, plan: Plan) -> Plan:
-        left = self._left_on_cpu
-        steps = (dataclasses.replace(s, left_on_cpu=left.get(at, ())) for at, s in enumerate(plan.steps))
-        return dataclasses.replace(plan, steps=tuple(steps))
-
-    def _piece(self, index: int, step: Step) -> StepRunner:
-        analysis, placer, devices = self._analysis, self._placer, self._devices
-        nodes = [analysis.nodes[placement.index] for placement in step.nodes]
-        outputs = [name for name in step.outputs if name not in step.inputs]
-        if untyped := [name for name in step.inputs if is_untyped(analysis.spec(name))]:
-            return UntypedStep(
-                index,
-                untyped,
-                lambda types: placer._deferred(
-                    lambda: placer.prepare(analysis.cut(nodes, step.inputs, outputs, types=types), devices)
-                ),
-            )
-        piece = analysis.cut(nodes, step.inputs, outputs)
-        return self._compute(index, step, piece)
-
-    def _compute(self, index: int, step: Step, graph: Graph) -> ComputeStep:
-        runtime, placer, analysis = self._runtime, self._placer, self._analysis
-        device = self._by_name[step.device]
-        with _naming(device, step):
-            program = placer._program(device, graph, self._programs)
-        sizer = None
-        if not runtime.is_host(device):
-            specs = {name: analysis.spec(name) for name in graph.outputs}
-            formulas = {name: formula for name in specs if (formula := analysis.formula(name)) is not None}
-            sizer = Sizer(specs, formulas, specs.keys() - analysis.graph.outputs.keys(), runtime.memory_limit)
-        staying = (
-            staying_on_device(self._plan, index, analysis.graph) if device.driver.keeps_temporaries else {}
-        )
-        self._left_on_cpu[index] = tuple(program.left_on_cpu)
-        fallback = None if placer.is_host(device) else placer.fallback(graph)
-        work = OnDevice(runtime, device, program, index, placer.share(device), graph, sizer, staying)
-        return ComputeStep(work, fallback, placer._health(), whole_model=self._whole_model)
-
-    def _custom(self, index: int, step: Step) -> ComputeStep:
-        node = self._analysis.nodes[step.nodes[0].index]
-        op, reference = self._placer._ops[node.domain, node.op_type], self._runtime.reference
-        program = CustomNode(op.function, node, self._analysis)
-        work = (
-            OnDevice(self._runtime, reference, program, index, self._placer.share(reference))
-            if op.home is None
-            else OnLoop(reference, program, op.home, index)
-        )
-        return ComputeStep(work, None, self._placer._health(), whole_model=False)
-
-    def _interpreted(self, index: int, step: Step) -> tuple[Step, ControlStep]:
-        node = self._analysis.nodes[step.nodes[0].index]
-        bodies, plans = {}, []
-        for name in ("then_branch", "else_branch") if node.op_type == "If" else ("body",):
-            graph = self._analysis.body(node, name)
-            prepared = self._placer._prepare(graph, self._devices, False, self._programs)
-            bodies[name] = Body(graph, prepared, self._analysis.declared_outputs(node, name))
-            plans.append((name, prepared.plan))
-        runner = ControlStep(self._runtime, index, node, self._analysis.opsets[""], bodies)
-        return dataclasses.replace(step, bodies=tuple(plans)), runner
 
 
 def _candidate(device: OpenDevice, speed: float, rank: int, deaths: list[DeadObjectError]) -> Candidate:
@@ -302,18 +176,6 @@ def _candidate(device: OpenDevice, speed: float, rank: int, deaths: list[DeadObj
             raise
 
     return Candidate(device.name, supports, speed, driver.handoff_seconds, driver.bytes_per_second, rank)
-
-
-@contextlib.contextmanager
-def _naming(device: OpenDevice, step: Step) -> Iterator[None]:
-    try:
-        yield
-    except Exception as failure:
-        error = as_aionn_error(failure, "its driver")._again()
-        nodes = [f"{node.name} ({node.op_type})" for node in step.nodes[:5]]
-        more = f" and {len(step.nodes) - 5} more" if len(step.nodes) > 5 else ""
-        error.args = (f"device {device.name!r} cannot prepare the nodes {', '.join(nodes)}{more}: {error}",)
-        raise error from error.__cause__
 
 
 def _close_all(programs: list[Program]) -> None:

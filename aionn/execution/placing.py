@@ -19,10 +19,11 @@ from aionn.errors import BadDataError, ResultCode, as_aionn_error
 from aionn.execution.attempt import Values
 from aionn.execution.batching.settings import Batching
 from aionn.execution.bindings import Bindings
+from aionn.execution.building import Prepared, Ranked
 from aionn.execution.cache import Cache
 from aionn.execution.loaded import LoadedModel
 from aionn.execution.measuring import Contest, Speeds
-from aionn.execution.placer import Placer, Prepared, Ranked
+from aionn.execution.placer import Placer
 from aionn.execution.runtime import OpenDevice, Runtime
 from aionn.graph import Graph, ModelSource
 from aionn.planning import Plan

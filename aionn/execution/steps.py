@@ -9,7 +9,7 @@ from aionn.errors import AionnError, OpFailedError, OutputInsufficientSizeError,
 from aionn.execution.attempt import Task, Values
 from aionn.execution.bindings import too_small
 from aionn.execution.call import Call, TooLate
-from aionn.execution.fallback import Fallback, NeedsFullFallback
+from aionn.execution.fallback import Detour, Fallback, NeedsFullFallback
 from aionn.execution.health import Health
 from aionn.execution.policy import Next, Situation, decide
 from aionn.execution.runtime import OpenDevice
@@ -48,12 +48,12 @@ class ComputeStep:
         work, sizer = self.work, self.work.sizer
         fallback = self._fallback if call.may_fall_back else None
         if not self._takes_empty and any(getattr(value, "size", 1) == 0 for value in inputs.values()):
-            refusal = OpFailedError(f"device {work.device.name!r} takes no empty tensors")
+            refusal = Detour(f"device {work.device.name!r} takes no empty tensors")
             if fallback is None:
                 raise refusal
             return await fallback.run(call, inputs, targets, refusal, self._leave(call))
         if fallback is not None and not self._health.may_try():
-            rest = OpFailedError(f"device {work.device.name!r} is resting after repeated failures")
+            rest = Detour(f"device {work.device.name!r} is resting after repeated failures")
             return await fallback.run(call, inputs, targets, rest, self._leave(call))
         task = Task(inputs, targets)
         if sizer is not None:

@@ -58,7 +58,7 @@ class Puppet(Device):
     def _stage(self, name):
         self._note(name)
         if (self.folder / f"crash in {name}").exists():
-            os.kill(os.getpid(), signal.SIGSEGV)
+            signal.raise_signal(signal.SIGSEGV)
         if (self.folder / f"fail in {name}").exists():
             raise OSError("no card in the slot")
         while (self.folder / f"hang in {name}").exists():
@@ -78,7 +78,7 @@ class _PuppetProgram(Program):
         order = inputs["x"].flat[0]
         self._puppet._note(f"run {order:g}")
         if order == SEGFAULT:
-            os.kill(os.getpid(), signal.SIGSEGV)
+            signal.raise_signal(signal.SIGSEGV)
         if order == EXIT:
             os._exit(3)
         if order == HOLD_GIL:

@@ -49,6 +49,7 @@ class HostedDevice(Device):
             raise
 
     def _adopt(self, inner: Traits) -> None:
+        self.description = inner.description
         self.workers = inner.workers
         self.speed = inner.speed
         self.takes_empty_tensors = inner.takes_empty_tensors

@@ -22,6 +22,7 @@ class Traits(NamedTuple):
     takes_empty_tensors: bool
     trusted: bool
     needs_buffers: bool
+    description: str
 
     @classmethod
     def of(cls, device: Device) -> Self:
@@ -33,6 +34,7 @@ class Traits(NamedTuple):
             device.takes_empty_tensors,
             device._trusted,
             device.needs_buffers,
+            device.description,
         )
 
 
