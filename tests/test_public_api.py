@@ -58,7 +58,8 @@ MEMBERS = {
 }
 FUNCTIONS = {"load", "download", "list_devices", "allocate", "copy", "register_op", "stats"}
 MODULES = {
-    "aionn.devices": "Device DeviceTensor Graph Program RunContext IsolatedDevice OpenVinoDevice ProviderDevice",
+    "aionn.devices": "Device DeviceTensor Graph Program RunContext "
+    "IsolatedDevice OpenVinoDevice ProviderDevice",
     "aionn.testing": "DriverConformance FakeDevice",
 }
 PARAMETERS = {
