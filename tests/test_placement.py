@@ -190,3 +190,11 @@ async def test_a_device_is_checked_on_small_outputs_too(engine):
     model = await engine.load(proto, devices=[Unrated("liar", error=1e-3), Unrated("slow", delay=0.002)])
     assert "disagrees" in by_device(await model.measured())["liar"].note
     assert devices(model) == ["slow"]
+
+
+async def test_every_plan_without_a_time_says_why():
+    async with aionn.Engine([Unrated("idle", supports=set())]) as engine:
+        results = by_device(await (await engine.load(models.double())).measured())
+    assert (results["cpu"].chosen, results["cpu"].seconds) == (True, None)
+    assert "no other plan" in results["cpu"].note
+    assert "supports no part" in results["idle"].note

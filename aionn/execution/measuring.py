@@ -97,6 +97,8 @@ class Contest:
         except (WorkCancelledError, BadStateError):  # The model was closed.
             self.conclusive = False
             return ()
+        if self._holder.seconds == math.inf and not self._holder.faulty:
+            self._enter(self._holder, "there was no other plan to time it against")
         results = tuple(
             result
             if entrant is None
