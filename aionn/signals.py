@@ -58,7 +58,11 @@ class Signal(Generic[T]):
             return False
         if callbacks := self._callbacks:
             # Whoever pops a callback runs it: `subscribe` may be claiming the same one right now.
-            _run_flat([callback for callback in callbacks.copy() if callbacks.pop(callback, False)])
+            claimed = []
+            for callback in callbacks.copy():
+                if callbacks.pop(callback, False):
+                    claimed.append(callback)
+            _run_flat(claimed)
         return True
 
     def follow(self, done: Signal[T]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import io
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -66,8 +67,8 @@ class Layout:
         joined = {
             name: copy.deepcopy(value) for name, value in calls[0].items() if name not in self.rows.inputs
         }
-        longest = max(fit.length for fit in fits)
-        ragged = self.padding.input_axes if self.padding and any(f.length < longest for f in fits) else {}
+        longest = max(lengths := {fit.length for fit in fits})
+        ragged = self.padding.input_axes if self.padding and len(lengths) > 1 else {}
         for name in self.rows.inputs:
             parts = [values[name] for values in calls]
             joined[name] = (
@@ -89,8 +90,8 @@ class Layout:
     def part(self, results: Values, fits: Sequence[Fit]) -> list[Values]:
         """Each call's outputs, in arrays of its own."""
         parted: list[Values] = [{} for _ in fits]
-        total, longest = sum(fit.rows for fit in fits), max(fit.length for fit in fits)
-        ragged = self.padding.output_axes if self.padding and any(f.length < longest for f in fits) else {}
+        total, longest = sum([fit.rows for fit in fits]), max(lengths := {fit.length for fit in fits})
+        ragged = self.padding.output_axes if self.padding and len(lengths) > 1 else {}
         for name, value in results.items():
             axis, trimmed = self.rows.output_axes[name], ragged.get(name, ())
             _check_sizes(
@@ -138,15 +139,12 @@ def _stacked(parts: list[Any]) -> Array:
     return np.frombuffer(bytearray().join(parts), first.dtype).reshape(-1, *first.shape[1:])
 
 
-def _cut(value: Array, fits: Sequence[Fit]) -> list[Array]:
-    source, row_bytes, rest, dtype = value.data.cast("B"), value[0:1].nbytes, value.shape[1:], value.dtype
-    pieces, start = [], 0
-    for fit in fits:
-        end = start + fit.rows * row_bytes
-        piece = np.empty((fit.rows, *rest), dtype)
-        piece.data.cast("B")[:] = source[start:end]
-        pieces.append(piece)
-        start = end
+def _cut(value: Array, fits: Sequence[Fit]) -> list[Any]:
+    read_into, dtype = io.BytesIO(value.data).readinto, value.dtype
+    shapes = {rows: (rows, *value.shape[1:]) for rows in {fit.rows for fit in fits}}
+    pieces: list[Any] = [np.empty(shapes[fit.rows], dtype) for fit in fits]
+    for piece in pieces:
+        read_into(piece)
     return pieces
 
 
