@@ -19,7 +19,7 @@ from aionn.devices.ray.replica import Replica
 from aionn.devices.ray.roster import Roster, Wish
 from aionn.devices.ray.session import Session
 from aionn.devices.ray.shipping import Shipper
-from aionn.errors import AionnError, BadStateError, DeadObjectError, UnavailableDeviceError
+from aionn.errors import AionnError, BadStateError, DeadObjectError, ResultCode, UnavailableDeviceError
 from aionn.process import start_thread
 from aionn.signals import Signal, first_of
 
@@ -29,6 +29,7 @@ _TICK_SECONDS = 0.25
 _QUIT_SECONDS = 2.0
 # The pause before a start, by how many replicas in a row have ended without finishing a run.
 _PAUSES = (0.0, 0.0, 0.5, 1.0, 2.0, 5.0)
+_KEPT_AFTER_A_DEATH = (ResultCode.BAD_DATA, ResultCode.CANCELLED, ResultCode.OUTPUT_INSUFFICIENT_SIZE)
 
 
 class Pool:
@@ -73,6 +74,13 @@ class Pool:
                 return work(replica)
             except Lost as lost:
                 begun = lost.begun
+            except AionnError as error:
+                if wish.away_from is None or error.code in _KEPT_AFTER_A_DEATH:
+                    raise
+                # Under any other code, the call would fall back into the caller's process.
+                raise DeadObjectError(
+                    f"a replica of device {self.order.name!r} died under this call, and on the next: {error}"
+                ) from error
             if begun and wish.away_from is not None:
                 raise DeadObjectError(
                     f"two replicas of device {self.order.name!r} died under this call. "

@@ -10,6 +10,7 @@ import atexit
 import functools
 import importlib.metadata
 import importlib.util
+import logging
 import os
 import socket
 import sys
@@ -79,7 +80,7 @@ def join() -> Session:
             address = _address()
             try:
                 _knock(address)
-                ray.init(address=address, logging_level="error", ignore_reinit_error=True)
+                ray.init(address=address, logging_level=logging.ERROR, ignore_reinit_error=True)
             except Exception as error:
                 raise UnavailableDeviceError(
                     f"cannot join a Ray cluster at RAY_ADDRESS={address}: {error}. Start one with "
