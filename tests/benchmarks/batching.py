@@ -1,0 +1,207 @@
+"""Many callers at once: batching, overload and priorities, beside threads, `run_async` and `batched`."""
+
+import asyncio
+import contextlib
+import itertools
+import statistics
+from functools import partial
+from time import perf_counter
+
+import numpy as np
+
+import aionn
+from tests.benchmarks import crowds, peers, picture
+from tests.benchmarks.crowds import AIONN, BATCHED, CORES
+from tests.benchmarks.harness import Figure, main, medians, quiet, seconds_a_call
+from tests.support import models
+
+CALLERS = 64
+UNBATCHED = (peers.TO_THREAD, peers.RUN_ASYNC)
+SHORT_TEXT = models.tokens(1, 16)
+
+
+async def race(work, seconds, rounds):
+    """Seconds a call with 64 callers: of aionn, and of each peer at the two settings that suit it best."""
+    async with crowds.contenders(work) as contenders:
+        timers = {
+            name: partial(crowds.time_a_call, call, seconds, CALLERS) for name, call in contenders.items()
+        }
+        await crowds.time_a_call(contenders[AIONN], 6 * seconds, CALLERS)
+        trial = await medians(timers, 1)
+        by_kind = itertools.groupby(
+            sorted(trial, key=lambda name: (name[0], trial[name])), lambda name: name[0]
+        )
+        finalists = [name for _, names in by_kind for name in itertools.islice(names, 2)]
+        return await medians({name: timers[name] for name in finalists}, rounds)
+
+
+def rate(work, times, *kinds, at_least=None):
+    name, seconds = peers.fastest(times, *kinds)
+    return Figure(work, "calls/s", 1 / times[AIONN], name, 1 / seconds, at_least=at_least)
+
+
+async def mlp(quick):
+    times = await race(crowds.mlp(), *((0.02, 1) if quick else (0.3, 5)))
+    work = "MLP, 4 layers of 512, 64 callers"
+    yield rate(work, times, *UNBATCHED, at_least=3)
+    yield rate(work, times, BATCHED, at_least=1)
+    yield rate(work, times, peers.BLOCKING)
+
+
+async def padded(quick):
+    times = await race(await crowds.minilm(), *((0.02, 1) if quick else (0.4, 3)))
+    work = "MiniLM, 5 to 16 tokens, padded, 64 callers"
+    yield rate(work, times, peers.TO_THREAD, at_least=1.5)
+    yield rate(work, times, peers.RUN_ASYNC)
+    yield rate(work, times, BATCHED)
+
+
+async def alone(quick):
+    seconds, rounds = (0.02, 1) if quick else (0.04, 31)
+    for work, unit in [(crowds.mlp(), "µs"), (await crowds.minilm(), "ms")]:
+        async with aionn.Engine() as engine:
+            timers = {}
+            for batch in (True, False):
+                call = partial((await engine.load(work.source, batch=batch)).run, work.inputs[0])
+                await seconds_a_call(call, 8 * seconds)
+                timers[batch] = partial(seconds_a_call, call, seconds)
+            times = await medians(timers, rounds)
+        yield Figure(
+            f"{work.name}, one caller, `batch=True`",
+            unit,
+            times[True],
+            "unbatched",
+            times[False],
+            at_most=1.05,
+        )
+
+
+async def answers_in_time(call, arrivals_a_second, timeout, seconds):
+    """How many calls a second are answered within `timeout`, while they arrive at random at this rate."""
+    rng = np.random.default_rng(0)
+    offsets = np.sort(rng.uniform(0, seconds, round(arrivals_a_second * seconds)))
+    answered = []
+
+    async def caller(arrival):
+        with contextlib.suppress(TimeoutError):
+            await call(arrival + timeout - perf_counter())
+            answered.append((arrival, perf_counter()))
+
+    await quiet()
+    began = perf_counter()
+    async with asyncio.TaskGroup() as callers:
+        for arrival in (began + offsets).tolist():
+            if (early := arrival - perf_counter()) > 0:
+                await asyncio.sleep(early)
+            callers.create_task(caller(arrival))
+    # Only the steady state: neither the start, when the queue is empty, nor the time after the last arrival.
+    start, end = began + 0.2 * seconds, began + seconds
+    return sum(start < at <= end and at - arrival <= timeout for arrival, at in answered) / (end - start)
+
+
+async def overload(quick):
+    seconds, rounds = (0.1, 1) if quick else (1.0, 3)
+    path = (await crowds.minilm()).source
+
+    async def figure(label, call, limited, **target):
+        await seconds_a_call(call, 2 * seconds, CALLERS)
+
+        async def measure():
+            capacity = 1 / await seconds_a_call(call, seconds / 2, CALLERS)
+            return {
+                "all": capacity,
+                "in time": await answers_in_time(limited, 3 * capacity, timeout, seconds),
+            }
+
+        found = (await medians({label: measure}, rounds))[label]
+        work = f"MiniLM at 3 times capacity, timeout {timeout * 1e3:.0f} ms: answers in time, {label}"
+        return Figure(work, "calls/s", found["in time"], "its capacity", found["all"], **target)
+
+    async with aionn.Engine() as engine:
+        for batch in (False, True):
+            model = await engine.load(path, batch=batch)
+            call = partial(model.run, SHORT_TEXT)
+            if not batch:
+                timeout = 20 * await seconds_a_call(call, seconds / 2)
+            label = "`batch=True`" if batch else "unbatched"
+            yield await figure(label, call, lambda left, call=call: call(timeout=left), at_least=0.8)
+    call = crowds.on_threads(path, SHORT_TEXT)
+    yield await figure(
+        f"{peers.TO_THREAD} in place of aionn", call, lambda left: asyncio.wait_for(call(), left)
+    )
+
+
+async def latencies(call, count):
+    rng = np.random.default_rng(0)
+    found = []
+    for _ in range(count):
+        await asyncio.sleep(rng.uniform(0.005, 0.025))
+        began = perf_counter()
+        await call()
+        found.append(perf_counter() - began)
+    return found
+
+
+@contextlib.asynccontextmanager
+async def saturated_by(call):
+    async def caller():
+        while True:
+            await call()
+
+    tasks = [asyncio.create_task(caller()) for _ in range(4 * CORES)]
+    try:
+        await call()
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+
+async def priority(quick):
+    count = 3 if quick else 150
+    path, long_texts = (await crowds.minilm()).source, models.tokens(8, 128)
+    async with await aionn.load(path) as model:
+        urgent = partial(model.run, SHORT_TEXT, priority=aionn.Priority.HIGH)
+        bulk = partial(model.run, long_texts, priority=aionn.Priority.LOW)
+        await seconds_a_call(bulk, count / 200, 4 * CORES)
+        await quiet()
+        unloaded = statistics.median(await latencies(urgent, count))
+        async with saturated_by(bulk):
+            median, p95 = np.percentile(await latencies(urgent, count), [50, 95])
+    async with saturated_by(crowds.on_threads(path, long_texts)):
+        # A pool of its own, so that the urgent call waits only for a core.
+        threaded = statistics.median(await latencies(crowds.on_threads(path, SHORT_TEXT), count))
+    work = "A `HIGH` MiniLM call (1 x 16) under `LOW` ones (8 x 128)"
+    yield Figure(f"{work}, median", "ms", median, "unloaded", unloaded, at_most=3)
+    yield Figure(f"{work}, p95", "ms", p95, "unloaded", unloaded, at_most=5)
+    yield Figure(f"{work}, median", "ms", median, f"{peers.TO_THREAD}, a pool for each priority", threaded)
+
+
+async def curves(quick):
+    """Draws docs/throughput.svg. Each point of a peer is its best setting for that many callers."""
+    panels = {}
+    for work, seconds in [(crowds.mlp(), 0.06), (await crowds.minilm(), 0.15)]:
+        lines = panels[work.name] = {}
+        async with crowds.contenders(work) as contenders:
+            await crowds.time_a_call(contenders[AIONN], 0.02 if quick else 2.0, CALLERS)
+            for callers in (1, 8) if quick else (1, 4, 16, 64):
+                serve = {
+                    name: partial(crowds.serve, call, 0.01 if quick else seconds, callers)
+                    for name, call in contenders.items()
+                    if name[0] != peers.BLOCKING
+                }
+                trial = await medians(serve, 1)
+                best = {name[0]: name for name in sorted(trial, key=lambda name: trial[name]["rate"])}
+                final = await medians({kind: serve[best[kind]] for kind in sorted(best)}, 1 if quick else 3)
+                for kind, point in final.items():
+                    lines.setdefault(kind, {})[callers] = point
+        peak = {kind: max(point["rate"] for point in line.values()) for kind, line in lines.items()}
+        ours, rival = peak.pop(AIONN[0]), max(peak, key=peak.get)
+        yield Figure(f"{work.name}, at the best number of callers", "calls/s", ours, rival, peak[rival])
+    if not quick:
+        picture.draw(panels, AIONN[0], CORES)
+
+
+if __name__ == "__main__":
+    main(__doc__, [mlp, padded, alone, overload, priority, curves])
