@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 Callback = Callable[[], object]
@@ -27,42 +27,41 @@ class Signal(Generic[T]):
     locked: each race is decided by a single list or dict operation.
     """
 
-    __slots__ = ("_callbacks", "_outcomes")
+    __slots__ = ("_callbacks", "_outcomes", "done", "error")
 
     def __init__(self) -> None:
-        self._outcomes: list[tuple[T | None, BaseException | None]] = []
+        self._outcomes: list[tuple[Any, BaseException | None]] = []
         self._callbacks: dict[Callback, bool] = {}
-
-    @property
-    def done(self) -> bool:
-        return bool(self._outcomes)
-
-    @property
-    def error(self) -> BaseException | None:
-        return self._outcomes[0][1] if self._outcomes else None
+        # Copies of what `_outcomes` says. A property would cost a call, ten times in each execution.
+        self.done = False
+        self.error: BaseException | None = None
 
     def result(self) -> T:
+        value: T
         value, error = self._outcomes[0]
         if error is not None:
             raise error
-        return cast("T", value)
+        return value
 
     def settle(self, value: T | None = None, error: BaseException | None = None) -> bool:
         """Record the outcome and run the callbacks on this thread. False if it had one already."""
-        outcomes = self._outcomes
-        if outcomes:
+        if self.done:
             return False
-        outcome = (value, error)
+        outcome, outcomes = (value, error), self._outcomes
         outcomes.append(outcome)
+        # A loser of the race sets them too, so that it is done for whoever has tried to settle it.
+        self.error = outcomes[0][1]
+        self.done = True
         if outcomes[0] is not outcome:
             return False
         if callbacks := self._callbacks:
-            # Whoever pops a callback runs it: `subscribe` may be claiming the same one right now.
-            claimed = []
+            dispatch = _dispatch
             for callback in callbacks.copy():
+                # Whoever pops a callback runs it: `subscribe` may be claiming the same one right now.
                 if callbacks.pop(callback, False):
-                    claimed.append(callback)
-            _run_flat(claimed)
+                    dispatch.due.append(callback)
+            if not dispatch.draining:
+                _drain()
         return True
 
     def follow(self, done: Signal[T]) -> None:
@@ -72,10 +71,11 @@ class Signal(Generic[T]):
     def subscribe(self, callback: Callback) -> bool:
         """Call `callback` once this is done. If it is done already, return False and never call it."""
         self._callbacks[callback] = True
-        return not (self._outcomes and self._callbacks.pop(callback, False))
+        return not (self.done and self._callbacks.pop(callback, False))
 
     def when_done(self, callback: Callback) -> None:
-        if not self.subscribe(callback):
+        self._callbacks[callback] = True
+        if self.done and self._callbacks.pop(callback, False):
             callback()
 
     def unsubscribe(self, callback: Callback) -> None:
@@ -86,29 +86,27 @@ class Signal(Generic[T]):
 
     def __await__(self) -> Generator[Signal[Any], None, T]:
         """For a `Fiber` only. Tasks of an event loop wait through `aionn.loops`."""
-        if not self._outcomes:
+        if not self.done:
             yield self
         return self.result()
 
 
-def _run_flat(callbacks: list[Callback]) -> None:
+def _drain() -> None:
     """Run callbacks one after another, not inside each other, so that a long chain needs no stack."""
-    dispatch = _dispatch
-    due = dispatch.due
-    due.extend(callbacks)
-    if dispatch.draining:
-        return
-    dispatch.draining = True
+    due = _dispatch.due
+    _dispatch.draining = True
     try:
         while due:
             due.popleft()()
     finally:
-        dispatch.draining = False
+        _dispatch.draining = False
 
 
 def after_the_others(callback: Callback) -> None:
     """Run `callback` once the callbacks that are already due on this thread have run."""
-    _run_flat([callback])
+    _dispatch.due.append(callback)
+    if not _dispatch.draining:
+        _drain()
 
 
 def first_of(*signals: Signal[Any]) -> Signal[None]:
@@ -134,8 +132,7 @@ class Fiber(Signal[T]):
     __slots__ = ("_coroutine",)
 
     def __init__(self, coroutine: Coroutine[Any, Any, T]) -> None:
-        self._outcomes = []
-        self._callbacks = {}
+        super().__init__()
         self._coroutine = coroutine
         self._resume()
 

@@ -82,7 +82,7 @@ class Bindings:
             result = results[name]
             if type(buffer) is not Resident:
                 results[name] = buffer if buffer.shape == result.shape else start_of(buffer, result.shape)
-                np.copyto(results[name], result, casting="no")
+                results[name][...] = result
             elif result is not buffer:
                 buffer.tensor.write(result)
         for name, (memory, _) in self._written_memory.items():

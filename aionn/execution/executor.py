@@ -59,11 +59,12 @@ async def _execute(
                 account.at_fence = True
                 await gate
                 account.at_fence = False
-                if not this_thread.is_worker:
+                if this_thread.lane is None:
                     # What follows may be a chain of any length, and this may be an event loop.
                     await runtime.relay.call(_nothing)
                 account.ready = perf_counter()
-                account.note("fence", "", account.began, account.ready)
+                if account.spans is not None:
+                    account.note("fence", "", account.began, account.ready)
                 if runtime.refusal is not None:  # Its dependency may have been stopped first.
                     call.cancel("the engine was closed")
             if call.stopped.done:
@@ -94,7 +95,7 @@ async def _execute(
             call.stopped.result()
         if call.has_residents:
             account.transfers += bindings.uploads(results)
-        if bindings.buffers and this_thread.is_worker:
+        if bindings.buffers and this_thread.lane is not None:
             results = bindings.deliver(results)
         elif bindings.buffers:
             computed = results
@@ -134,9 +135,10 @@ def _nothing() -> None:
 
 
 def _on_this_worker(model: LoadedModel, call: Call, values: Values, profile: Profile) -> Values | None:
-    """A tiny link of a chain runs where its fence signalled, as long as nothing else waits for the CPU."""
+    """A tiny link of a chain runs where its fence signalled, while nothing waits for the CPU or this thread."""
     run, lane = model.run_inline, model.runtime.cpu.lane
-    if run is None or not this_thread.is_worker or lane.queue.size or model.batcher is not None:
+    here = this_thread.lane
+    if run is None or here is None or here.queue.size or lane.queue.size or model.batcher is not None:
         return None
     began = perf_counter()
     if began >= call.deadline:
@@ -147,7 +149,8 @@ def _on_this_worker(model: LoadedModel, call: Call, values: Values, profile: Pro
         return None
     call.account.driver_time = seconds = perf_counter() - began
     call.record(0, lane.name, ResultCode.NO_ERROR)
-    call.account.note("run", lane.name, began, began + seconds, 0, ResultCode.NO_ERROR)
+    if call.account.spans is not None:
+        call.account.note("run", lane.name, began, began + seconds, 0, ResultCode.NO_ERROR)
     profile.observe_inline(seconds)
     lane.tally.succeeded(seconds)
     return results

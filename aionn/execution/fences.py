@@ -26,7 +26,7 @@ class _Gate(Signal[None]):
     __slots__ = ("_watches",)
 
     def __init__(self, fences: set[Signal[Any]], stopped: Signal[None]) -> None:
-        Signal.__init__(self)
+        super().__init__()
         self._watches: dict[Signal[Any], Callback] = {stopped: self._open}
         if len(fences) == 1:
             self._watches[fences.pop()] = self._open

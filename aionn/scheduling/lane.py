@@ -32,7 +32,8 @@ class QueueFull(ResourceExhaustedError):
 
 
 class _ThisThread(threading.local):
-    is_worker = False
+    lane: Lane | None = None
+    """The one that this thread is a worker of."""
 
 
 this_thread = _ThisThread()
@@ -176,7 +177,7 @@ class Lane:
         self._coming += 1
 
     def _serve(self) -> None:
-        this_thread.is_worker = True
+        this_thread.lane = self
         bell = threading.Lock()
         bell.acquire()
         while self._run_next(bell):

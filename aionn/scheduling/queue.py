@@ -71,8 +71,7 @@ class Job(Signal[T]):
     def __init__(
         self, work: Callable[[int], T], priority: Priority = Priority.MEDIUM, share: Share = CHORES
     ) -> None:
-        self._outcomes = []
-        self._callbacks = {}
+        super().__init__()
         self.work = work
         self.priority = priority
         self.share = share

@@ -35,8 +35,7 @@ class PlainSeat(Seat[Outputs]):
         fit: Fit,
         options: Options,
     ) -> None:
-        self._outcomes = []
-        self._callbacks = {}
+        super().__init__()
         self._model = model
         self._batcher = batcher
         self._profile = profile
