@@ -135,7 +135,7 @@ def _nothing() -> None:
 
 
 def _on_this_worker(model: LoadedModel, call: Call, values: Values, profile: Profile) -> Values | None:
-    """A tiny link of a chain runs where its fence signalled, while nothing waits for the CPU or this thread."""
+    """A tiny link runs where its fence signalled, while nothing waits for the CPU or its thread."""
     run, lane = model.run_inline, model.runtime.cpu.lane
     here = this_thread.lane
     if run is None or here is None or here.queue.size or lane.queue.size or model.batcher is not None:
