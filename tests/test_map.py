@@ -1,7 +1,10 @@
 """`model.map`: an ordered, bounded stream of results."""
 
+import array
+import asyncio
 import contextlib
 import itertools
+import threading
 
 import anyio
 import numpy as np
@@ -71,6 +74,60 @@ async def test_a_source_may_fill_one_buffer_again_and_again(engine):
 
     model = await engine.load(models.parse(DOUBLE), batch=True)
     assert [first(out) async for out in model.map(refilled())] == [2 * n for n in range(50)]
+
+
+class Tensor:
+    """Of another library: NumPy gets a view of it."""
+
+    def __init__(self, size):
+        self.data = np.zeros(size, np.float32)
+
+    def __array__(self, dtype=None, copy=None):
+        return self.data
+
+    def __setitem__(self, index, value):
+        self.data[index] = value
+
+
+@pytest.mark.parametrize("size", [2, 20_000])
+@pytest.mark.parametrize(
+    "make",
+    [
+        Tensor,
+        lambda size: array.array("f", [0] * size),
+        lambda size: memoryview(np.zeros(size, np.float32)),
+        lambda size: [0] * size,
+    ],
+    ids=["__array__", "array", "memoryview", "list"],
+)
+async def test_the_refilled_buffer_need_not_be_numpys(engine, make, size):
+    def refilled():
+        buffer = make(size)
+        for n in range(4):
+            buffer[0] = n
+            yield buffer
+
+    device = FakeDevice("npu")
+    model = await engine.load(models.double(), devices=[device])
+    async with device.hold():
+        reading = asyncio.create_task(collect(model.map(refilled())))
+        await until(lambda: engine.in_flight == 4)
+    assert list(map(first, await reading)) == [0, 2, 4, 6]
+
+
+@on_both_loops
+async def test_a_large_item_is_not_copied_on_the_loop(engine):
+    threads = set()
+
+    class Watched(np.ndarray):
+        def __array_finalize__(self, _):
+            threads.add(threading.get_ident())
+
+    model = await engine.load(models.double())
+    large = np.ones(2_000_000, np.float32).view(Watched)
+    threads.clear()
+    assert [first(out) async for out in model.map([large])] == [2]
+    assert threading.get_ident() not in threads
 
 
 @on_both_loops

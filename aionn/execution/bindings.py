@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -72,6 +73,21 @@ class Bindings:
         self.inputs = self.read()
         self.ready = True
         return self.inputs
+
+    def array_bytes(self) -> int:
+        total = 0
+        for value in self.inputs.values():
+            if isinstance(value, np.ndarray):
+                total += value.nbytes
+        return total
+
+    def copy_inputs(self) -> None:
+        """Borrow nothing but allocated memory. Only reading shows what another library's tensor holds."""
+        values = self.read_now()
+        for name, value in values.items():
+            if name not in self._read_memory:
+                values[name] = value.copy() if type(value) is np.ndarray else copy.deepcopy(value)
+        self.costly = False
 
     def deliver(self, results: dict[str, Any]) -> dict[str, Any]:
         """Move results into the caller's buffers: all of them, or none if one does not fit. Blocks."""

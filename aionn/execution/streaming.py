@@ -7,17 +7,21 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
 from typing import Any
 
-import numpy as np
+import anyio.to_thread
 
 from aionn import loops
 from aionn.errors import AionnError, BadDataError
 from aionn.execution import executor
 from aionn.execution.batching.plain import PlainSeat, board
+from aionn.execution.bindings import Bindings
 from aionn.execution.call import Call, Options
 from aionn.execution.dispatch import Dispatcher
 from aionn.inputs import name_arguments
 from aionn.report import Outputs
 from aionn.signals import Fiber, Signal, ended, first_of
+
+# Copying more than this would stall the event loop.
+_CHEAP_BYTES = 2 << 20
 
 
 def stream(
@@ -75,21 +79,25 @@ class _Stream:
 
     async def _begin(self, item: Any) -> None:
         """Start a call for `item`, and return when there is room for the next."""
-        if self._concurrency:
-            self._window.append(self._start(item))
-            self._arrived.settle()
+        try:
+            bindings = self._dispatcher.bind(self._inputs_of(item), None)
+            # A source may fill one buffer again and again, while the call for its last content still waits.
+            if bindings.costly or bindings.array_bytes() > _CHEAP_BYTES:
+                await anyio.to_thread.run_sync(bindings.copy_inputs)
+            else:
+                bindings.copy_inputs()
+        except AionnError as error:
+            self._window.append((Call(self._options), _failed(error)))
+        else:
+            if self._concurrency:
+                self._window.append(self._start(bindings))
+        self._arrived.settle()
         while len(self._window) >= self._concurrency:
             self._freed = Signal()
             await loops.wait(self._freed)
 
-    def _start(self, item: Any) -> tuple[Call | PlainSeat, Signal[Outputs]]:
+    def _start(self, bindings: Bindings) -> tuple[Call | PlainSeat, Signal[Outputs]]:
         loaded, options = self._dispatcher.loaded, self._options
-        try:
-            bindings = self._dispatcher.bind(self._inputs_of(item), None)
-        except AionnError as error:
-            refused: Signal[Outputs] = Signal()
-            refused.settle(error=error)
-            return Call(options), refused
         if bindings.profile and (seat := board(loaded, bindings.inputs, bindings.profile, options)):
             return seat, seat
         call = Call(options)
@@ -98,15 +106,17 @@ class _Stream:
         return call, finished
 
     def _inputs_of(self, item: Any) -> dict[str, Any]:
-        if not isinstance(item, Mapping):
-            item = name_arguments(
-                self._dispatcher.loaded.graph.inputs, item if type(item) is tuple else (item,), {}
-            )
-        # A source may fill one buffer again and again, while the call for its last content still waits.
-        return {
-            name: value.copy() if isinstance(value, np.ndarray | list) else value
-            for name, value in item.items()
-        }
+        if isinstance(item, Mapping):
+            return dict(item)
+        return name_arguments(
+            self._dispatcher.loaded.graph.inputs, item if type(item) is tuple else (item,), {}
+        )
+
+
+def _failed(error: AionnError) -> Signal[Outputs]:
+    refused: Signal[Outputs] = Signal()
+    refused.settle(error=error)
+    return refused
 
 
 async def _all_ended(signals: list[Signal[Any]]) -> None:
