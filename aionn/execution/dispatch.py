@@ -87,7 +87,11 @@ class Dispatcher:
             seat = board(loaded, inputs, profile, options)
             if seat is not None:
                 await loops.wait_to_the_end(seat, seat.cancel)
-                return seat.result()
+                try:
+                    return seat.result()
+                except AionnError as error:
+                    error.__traceback__ = None  # As below.
+                    raise
         call = call or Call(options)
         finished: Signal[Outputs] = Signal()
         executor.start(loaded, call, bindings or Bindings(loaded.graph, inputs, outputs, profile), finished)

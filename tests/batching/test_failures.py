@@ -128,6 +128,28 @@ async def test_closing_cancels_calls_that_wait_and_calls_in_a_batch(engine, time
             await model.run(rows(0))
 
 
+@both_ways
+async def test_a_call_that_failed_in_a_batch_keeps_no_input_alive(engine, timeout):
+    async def refused(x):
+        with contextlib.suppress(aionn.BadDataError):
+            await model.run({"x": x}, timeout=timeout)
+            return False
+        return True
+
+    model = await engine.load(lookup(), batch=True)
+    await together(engine, model, [{"x": np.array([n])} for n in range(2)])
+    bad = np.array([1000])
+    alive = weakref.ref(bad)
+    gc.disable()
+    try:
+        results = await together(engine, model, [{"x": np.array([1])}, refused(bad)])
+        del bad
+        await until(lambda: alive() is None, seconds=5)
+    finally:
+        gc.enable()
+    assert results[1] is True
+
+
 async def test_a_batch_keeps_no_input_alive(engine):
     model = await engine.load(models.parse(DOUBLE), batch=True)
     calls = [rows(n) for n in range(4)]

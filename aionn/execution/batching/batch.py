@@ -92,7 +92,8 @@ class Batch:
         crew.under_way.add(self)
         try:
             answers = await self._answers()
-        except Exception:  # Whatever it was, each call meets it again by itself if it is the cause.
+        except Exception as error:  # Whatever it was, each call meets it again by itself if it is the cause.
+            error.__traceback__ = None  # Its frames hold it, and with it every call's inputs.
             answers = None
         crew.under_way.discard(self)
         # The seats point here, and a cycle would keep their inputs until the next collection.
