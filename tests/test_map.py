@@ -3,8 +3,10 @@
 import array
 import asyncio
 import contextlib
+import gc
 import itertools
 import threading
+import weakref
 
 import anyio
 import numpy as np
@@ -179,6 +181,20 @@ async def test_a_failure_comes_in_its_items_place(engine, batch, bad):
     results = [out async for out in model.map(items, return_errors=True)]
     assert results.pop(2).code is ResultCode.BAD_DATA
     assert list(map(first, results)) == [10, 20, 40]
+
+
+@pytest.mark.parametrize("bad", [[1000], [[1]]], ids=["in the model", "in the checks"])
+async def test_a_failure_keeps_no_item_alive(engine, bad):
+    model, items = await engine.load(lookup()), [np.array(bad)]
+    alive = weakref.ref(items[0])
+    gc.disable()
+    try:
+        with contextlib.suppress(aionn.BadDataError):
+            await collect(model.map(items))
+        del items
+        await until(lambda: alive() is None, seconds=5)
+    finally:
+        gc.enable()
 
 
 @on_both_loops

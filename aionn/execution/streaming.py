@@ -59,7 +59,13 @@ class _Stream:
                 await loops.wait(finished)
                 window.popleft()
                 self._freed.settle()
-                yield finished.error if return_errors and finished.error is not None else finished.result()
+                try:
+                    result = finished.error if return_errors and finished.error else finished.result()
+                except AionnError as error:
+                    # This frame holds the error, and that cycle would keep the items until a collection.
+                    error.__traceback__ = None
+                    raise
+                yield result
             # The source's own error comes after the results of all that it gave.
             feeding.result()
         finally:
@@ -115,7 +121,7 @@ class _Stream:
 
 def _failed(error: AionnError) -> Signal[Outputs]:
     refused: Signal[Outputs] = Signal()
-    refused.settle(error=error)
+    refused.settle(error=error.with_traceback(None))
     return refused
 
 
