@@ -5,6 +5,7 @@ import io
 import os
 import pickle
 import zipfile
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -13,6 +14,7 @@ import pytest
 from onnx import helper
 
 import aionn
+from aionn.devices.ort_runtime import ort
 from tests.graph.samples import X, adder, nested_ifs, save_external
 from tests.support.models import bare_run, double, parse
 
@@ -76,6 +78,29 @@ async def test_no_inputs_and_a_constant_as_output(engine):
 async def test_an_input_as_output(engine):
     model = await engine.load(parse("g (float[1] x) => (float[1] x) { }"))
     assert (await model(X))["x"] == X
+
+
+async def test_an_input_as_output_is_copied_by_numpy_which_lets_go_of_the_gil(engine, monkeypatch):
+    asked = []
+
+    class Session(ort.InferenceSession):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            run = self._sess.run
+            outputs = self.get_outputs()
+            self.get_outputs = lambda: outputs
+            self._sess = SimpleNamespace(run=lambda names, *rest: asked.extend(names) or run(names, *rest))
+
+    monkeypatch.setattr(ort, "InferenceSession", Session)
+    graph = "g (float[n] x) => (float[n] y, float[n] x, float[n] z) { y = Neg(x)  z = Add(x, x) }"
+    out = await (await engine.load(parse(graph)))(x := np.float32([1, 2]))
+    assert [(name, value.tolist()) for name, value in out.items()] == [
+        ("y", [-1, -2]),
+        ("x", [1, 2]),
+        ("z", [2, 4]),
+    ]
+    assert not np.shares_memory(out["x"], x)
+    assert set(asked) == {"y", "z"}
 
 
 @pytest.mark.parametrize(("ir_version", "inputs"), [(3, ["x"]), (4, ["x", "w"])])

@@ -42,6 +42,9 @@ def make_runner(
 
     # The wrapper's own checks repeat ours, and cost as much as a tiny model.
     run = getattr(session, "_sess", session).run
+    passed = [name for name in names if name in inputs and _is_given_tensor(inputs[name])]
+    if passed:
+        run = functools.partial(_run_passing_through, run, passed)
     special = {name for name, spec in inputs.items() if _is_raw(spec.dtype) or spec.kind == "map"}
 
     def run_arrays(feeds: Mapping[str, Any], options: ort.RunOptions | None) -> dict[str, Any]:
@@ -57,6 +60,19 @@ def make_runner(
         return run_arrays(prepared, options)
 
     return run_with_special_inputs if special else run_arrays
+
+
+def _is_given_tensor(spec: TensorSpec) -> bool:
+    return spec.required and spec.kind == "tensor"
+
+
+def _run_passing_through(
+    run: Callable[..., list[Any]], passed: list[str], names: list[str], feeds: Mapping[str, Any], options: Any
+) -> list[Any]:
+    """The runtime would hold the GIL while it copies an input that is also an output. NumPy does not."""
+    computed = [name for name in names if name not in passed]
+    results = iter(run(computed, feeds, options) if computed else ())
+    return [feeds[name].copy() if name in passed else next(results) for name in names]
 
 
 def _ort_value_runner(
