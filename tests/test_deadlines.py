@@ -73,7 +73,7 @@ async def test_the_report_of_a_call_that_expired_in_the_queue_shows_the_wait():
 @pytest.mark.parametrize("timeout", [0, -1, -math.inf])
 async def test_a_deadline_that_has_passed_starts_nothing(timeout):
     async with gated() as (gate, model):
-        with fails(*MISSED):
+        with fails(*MISSED, match="deadline of 0 s"):
             await model.run(x(1), timeout=timeout)
         assert gate.started == []
 

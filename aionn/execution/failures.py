@@ -36,7 +36,7 @@ def explain(failure: Exception, call: Call, graph: Graph, values: Values, fastes
 
 
 def _missed_deadline(failure: Expired, call: Call, graph: Graph, fastest: float) -> MissedDeadlineError:
-    computed, allowed = call.account.driver_time, call.allowed
+    computed, allowed = call.account.driver_time, max(call.allowed, 0.0)
     known = graph.fixed_cost and fastest < math.inf
     persistent = fastest > allowed if known else computed >= _BUSY_SHARE * allowed
     if isinstance(failure, TooLate):
