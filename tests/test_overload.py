@@ -67,7 +67,7 @@ async def test_a_call_behind_too_much_work_is_refused_at_once(engine, batch):
     device = Recorder()
     model = await measured(engine, device, batch, 0.05)
     async with occupied(engine, device):
-        tasks = await queued(model, 400)
+        tasks = await queued(model, 600)
         with fails("MISSED_DEADLINE_TRANSIENT", match="refused.*overloaded") as refusal:
             await model.run(rows(2), timeout=10)
         assert refusal.value.report.attempts == ()
@@ -127,4 +127,12 @@ async def test_of_a_flood_the_calls_that_are_let_in_are_answered(engine, batch):
     answered = [n for n, result in enumerate(results) if not isinstance(result, TimeoutError)]
     assert len(answered) >= 10
     assert all(results[n]["y"][0, 0] == 2 * n for n in answered)
-    assert model.stats().refusals >= 200
+    assert model.stats().refusals >= 150
+
+
+async def test_a_first_burst_is_not_judged_by_what_single_calls_cost(engine):
+    device = Recorder(seconds=lambda _: 0.05)
+    model = await engine.load(models.parse(DOUBLE), devices=[device], batch=True)
+    await model.warm_up(rows(0))
+    results = await asyncio.gather(*(model.run(rows(n), timeout=10) for n in range(400)))
+    assert [result["y"][0, 0] for result in results] == [2 * n for n in range(400)]

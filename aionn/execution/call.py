@@ -135,6 +135,8 @@ class TooLate(Expired):
 _OWN_INDEX = -1
 # On an estimate: work that is done a little too late is all lost.
 _MARGIN = 1.15
+# While the lane turns calls away, others would take this one's place, so nothing is gained by a risk.
+_OVERLOAD_MARGIN = 1.5
 
 
 class Call:
@@ -268,7 +270,10 @@ class Call:
 
     def refuse_if_late(self, lane: Lane, wait: float, run: float) -> None:
         """A call that need not wait is always tried, so that a stale estimate cannot refuse for good."""
-        if wait and perf_counter() + _MARGIN * (wait + run) > self.deadline:
+        now = perf_counter()
+        margin = _OVERLOAD_MARGIN if now - lane.last_too_late < wait else _MARGIN
+        if wait and now + margin * (wait + run) > self.deadline:
+            lane.last_too_late = now
             lane.tally.refusals += 1
             raise TooLate(f"{lane.name!r} is overloaded, and the call would take about {wait + run:.3g} s")
 

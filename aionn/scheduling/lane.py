@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import threading
 import time
@@ -57,6 +58,8 @@ class Lane:
         # While it has any, idle workers stay.
         self.keepers: set[object] = set()
         self.max_pending = max_pending
+        # When it last refused a call that could not be in time.
+        self.last_too_late = -math.inf
         self._lock = threading.Lock()
         self._threads: list[threading.Thread] = []
         # Each live worker is running a job, asleep, or "coming": about to look at the queue.

@@ -78,6 +78,7 @@ async def alone(quick):
 
 async def answers_in_time(call, arrivals_a_second, timeout, seconds):
     """How many calls a second are answered within `timeout`, while they arrive at random at this rate."""
+    seconds = max(seconds, 10 * timeout)
     rng = np.random.default_rng(0)
     offsets = np.sort(rng.uniform(0, seconds, round(arrivals_a_second * seconds)))
     answered = []

@@ -19,7 +19,7 @@ from aionn.scheduling.costs import Costs
 from aionn.scheduling.growth import Growth
 from aionn.scheduling.lane import Lane
 from aionn.scheduling.queue import Job, Priority, Share
-from aionn.scheduling.seating import Limits, WaitingRoom
+from aionn.scheduling.seating import Fit, Limits, WaitingRoom
 from aionn.usage import Tally
 
 # What waits is parted among the workers only if each part then runs for this long.
@@ -50,7 +50,7 @@ class Batcher:
         self._costs = Costs()
         self._crew = Crew(guard, run, run_singly, self._costs.guess, self._observe)
         self._growth = Growth()
-        self._usual_batch = 0.0
+        self._usual_batch = self._largest_batch = 0.0
 
     def has_company(self) -> bool:
         if not self.guard.status.enabled:
@@ -73,7 +73,7 @@ class Batcher:
             profile.fit = fit
         seat = CallSeat(call, values, fit, self._lane.name)
         if call.deadline < math.inf:
-            self._check_deadline(call, fit.elements)
+            self._check_deadline(call, fit)
         if not self.add(seat, bounded=not call.account.admitted):
             raise self._lane.refusal()
         call.stopped.when_done(partial(self.leave, seat))
@@ -160,19 +160,25 @@ class Batcher:
         rows = self.guard.settings.max_size if status.enabled else 0
         return Limits(rows, elements, status.padding, now, self._costs.guess)
 
-    def _check_deadline(self, call: Call, own: int) -> None:
+    def _check_deadline(self, call: Call, fit: Fit) -> None:
         call.raise_if_stopped()
-        workers = self._lane.workers
-        ahead = sum([room.elements for room in self._rooms[call.options.priority :]])
+        own = fit.elements
         batch = max(own, round(self._usual_batch))
-        # Calls that fill no more than the next batch of each worker are not a backlog.
-        if ahead > batch * workers and (seconds := self._costs.guess(batch)):
-            call.refuse_if_late(self._lane, ahead * seconds / batch / workers, seconds)
+        ahead = sum([room.elements for room in self._rooms[call.options.priority :]])
+        # Calls that do not even fill the next batch are not a backlog.
+        if ahead <= batch or not (seconds := self._costs.guess(batch)):
+            return
+        each = ahead / self._lane.workers
+        # A burst may make far larger batches than any so far, and those may cost little more.
+        possible = min(each, own / fit.rows * self.guard.settings.max_size)
+        doubt = min(1.0, 2 * max(own, self._largest_batch) / possible)
+        call.refuse_if_late(self._lane, doubt * each * seconds / batch, seconds)
 
     def _observe(self, elements: int, calls: int, account: Account) -> None:
         self._tally.batched(account.batch_size, calls)
         self._costs.observe(elements, account.driver_time)
-        self._usual_batch += (elements - self._usual_batch) / 4
+        self._usual_batch += (elements - self._usual_batch) / (4 if self._usual_batch else 1)
+        self._largest_batch = max(self._largest_batch, elements)
         # A run that had several threads would make its size look better than it is.
         if account.threads == 1:
             self._growth.observe(elements, account.driver_time)
