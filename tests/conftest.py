@@ -1,4 +1,5 @@
 import pytest
+import structlog
 
 import aionn
 from tests.support import models
@@ -18,3 +19,10 @@ async def minilm_path():
 @pytest.fixture
 async def piper_path():
     return await aionn.download(models.PIPER)
+
+
+@pytest.fixture(autouse=True)
+def unconfigured_structlog():
+    """`capture_logs` leaves structlog configured, and it would then print every later test's events."""
+    yield
+    structlog.reset_defaults()
