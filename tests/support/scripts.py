@@ -1,6 +1,7 @@
 """Programs that run in a process of their own, for what concerns a whole process."""
 
 import contextlib
+import re
 import subprocess
 import sys
 import textwrap
@@ -15,6 +16,10 @@ import aionn
 from tests.support import models, until
 from tests.support.gate import Gate, begin, x
 """
+# The WebGPU plugin prints these by itself, where it is allowed a software adapter.
+_SOFTWARE_GPU_NOTICE = re.compile(
+    r".*(ALLOW_SOFTWARE_ADAPTER=1: |PerPipelineLayout artificially reduced).*\n"
+)
 
 
 @contextlib.asynccontextmanager
@@ -41,5 +46,6 @@ async def output_of(program, *arguments):
     """The lines that it prints. It must exit with 0 and write nothing to stderr."""
     async with started(program, *arguments) as process:
         status, stdout, stderr = await outcome(process)
+    stderr = _SOFTWARE_GPU_NOTICE.sub("", stderr)
     assert (status, stderr) == (0, ""), f"it ended with status {status}:\n{stderr}"
     return stdout.splitlines()
