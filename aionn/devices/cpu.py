@@ -35,6 +35,8 @@ _PATIENCE = 0.1
 _MEMORY_SHARE = 1 / 16
 # This one drops an Expand to a size of 0, which changes the result's shape.
 UNSOUND_OPTIMIZERS = ["ExpandElimination"]
+# Long enough to stay awake for a lone caller's next call, and too short to starve another model.
+_SPIN_MICROSECONDS = "500"
 _SAVED_BYTES_A_NODE = 50_000
 _VECTOR_EXTENSIONS = np.show_config(mode="dicts")["SIMD Extensions"]
 
@@ -166,8 +168,11 @@ class CpuProgram(Program):
         options.set_load_cancellation_flag(self._closed)
         options.log_severity_level = QUIET
         options.intra_op_num_threads = self._threads if pooled else 1
-        # Spin between the nodes of a run, but not after it: the cores may be another model's by then.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if self._graph._is_piece:
+            # Spin between the nodes of a run, but not after it: the next step needs the cores.
+            options.add_session_config_entry("session.force_spinning_stop", "1")
+        else:
+            options.add_session_config_entry("session.intra_op.spin_duration_us", _SPIN_MICROSECONDS)
         options.add_session_config_entry("session.load_model_format", "ONNX")
         with source as model, self._in_build:
             if process.exiting.is_set():

@@ -58,7 +58,9 @@ class Dependencies:
     __slots__ = ("events", "timeout_after")
 
     def __init__(self, events: Any, timeout_after: Any) -> None:
-        self.timeout_after = check_seconds("timeout_after_fence", timeout_after)
+        self.timeout_after = (
+            None if timeout_after is None else check_seconds("timeout_after_fence", timeout_after)
+        )
         if type(events) is not list and (not isinstance(events, Iterable) or hasattr(events, "__await__")):
             raise BadDataError(f"events must be a list, such as [event], not {events!r:.80}")
         self.events = list(map(as_event, events))

@@ -13,7 +13,7 @@ from aionn.report import Attempt, Report
 from aionn.scheduling.seating import Fit
 
 # About what the way to a worker and back costs.
-_TINY_SECONDS = 0.00015
+_TINY_SECONDS = 0.0002
 _RUNS_TO_TRUST = 2
 _MAX_PROFILES = 1024
 

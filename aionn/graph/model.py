@@ -52,6 +52,7 @@ class Graph:
         self.fixed_cost = has_fixed_cost(skeleton, self.inputs)
         self._skeleton = skeleton
         self._path = path
+        self._is_piece = serialised is None
         # One attribute, so that a thread racing with `close` sees both or neither.
         self._held: tuple[Blobs, Blob | None] | None = blobs, serialised
 
