@@ -11,7 +11,10 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 # Padding may add this many positions to a batch, or this share of it, whichever is more.
 _FREE_PADDING = 32
-_PADDING_SHARE = 0.12
+_PADDING_SHARE = 0.06
+# In a crowd there is enough company of nearly the same length, so less padding pays.
+_CROWD = 24
+_FREE_PADDING_IN_A_CROWD = 12
 # How much of the tightest deadline a batch may be expected to use up.
 _DEADLINE_SHARE = 0.7
 _MOST_SKIPPED = 16
@@ -82,6 +85,7 @@ class WaitingRoom(Generic[P]):
     def take(self, limits: Limits) -> list[P]:
         """The call that has waited longest, with those of its kind that are nearest in length."""
         first = self.oldest()
+        free_padding = _FREE_PADDING if len(self._arrivals) < _CROWD else _FREE_PADDING_IN_A_CROWD
         width = first.fit.width
         lines = self._kinds[first.fit.kind]
         taken: list[P] = []
@@ -95,7 +99,7 @@ class WaitingRoom(Generic[P]):
             if taken and (
                 rows + own_rows > most_rows
                 or padded > most_positions
-                or (padding > _FREE_PADDING and padding > _PADDING_SHARE * padded)
+                or (padding > free_padding and padding > _PADDING_SHARE * padded)
                 or (tightest < math.inf and _too_slow(padded * width, tightest, limits))
             ):
                 skipped += 1

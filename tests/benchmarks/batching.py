@@ -49,7 +49,7 @@ async def mlp(quick):
 
 
 async def padded(quick):
-    times = await race(await crowds.minilm(), *((0.02, 1) if quick else (0.4, 3)))
+    times = await race(await crowds.minilm(), *((0.02, 1) if quick else (0.6, 5)))
     work = "MiniLM, 5 to 16 tokens, padded, 64 callers"
     yield rate(work, times, peers.TO_THREAD, at_least=1.5)
     yield rate(work, times, peers.RUN_ASYNC)
