@@ -208,7 +208,9 @@ def test_inspect(cli):
     result = cli("inspect m.onnx --json --threads 1 --device cpu --no-fallback").json
     assert result["inputs"]["x"]["shape"] == ["n", None]
     assert [spec["required"] for spec in result["inputs"].values()] == [True, False]
-    assert (result["threads"], result["plan"]) == (1, {"steps": [{"device": "cpu"}]})
+    (step,) = result["plan"]["steps"]
+    assert (result["threads"], step["device"], step["outputs"]) == (1, "cpu", ["y"])
+    assert [(node["op_type"], bool(node["reason"])) for node in step["nodes"]] == [("Mul", True)]
     assert "float32 (n, ?)" in cli("inspect m.onnx").out
 
 
