@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from aionn.errors import BadDataError, DeadObjectError, ResourceExhaustedError
+from aionn.process import start_thread
 from aionn.signals import Signal
 
 
@@ -115,7 +116,7 @@ class _Watcher:
         with self._lock:
             if self._bell is None:
                 bell = _Bell()
-                threading.Thread(target=self._serve, args=(bell,), name="aionn-fds", daemon=True).start()
+                start_thread("aionn-fds", lambda: self._serve(bell))
                 self._bell = bell
             self._new.append((descriptor, signal))
             self._bell.ring()

@@ -149,10 +149,8 @@ class CpuProgram(Program):
         self._wanted_for += seconds
         # The lock is never released: there is one try, by one of the workers that get here together.
         if self._wanted_for > _PATIENCE and self._may_build.acquire(blocking=False):
-            builder = threading.Thread(target=self._add, args=(pooled,), name="aionn-tune", daemon=True)
             with contextlib.suppress(RuntimeError):
-                builder.start()
-                self._builder = builder
+                self._builder = process.start_thread("aionn-tune", lambda: self._add(pooled))
 
     def _add(self, pooled: bool) -> None:
         if self._graph.weight_bytes <= process.usable_memory() * _MEMORY_SHARE:

@@ -11,7 +11,6 @@ import onnx
 from aionn.devices.contract import Device
 from aionn.devices.cpu import CpuDevice
 from aionn.devices.isolated import IsolatedDevice
-from aionn.devices.ort_runtime import ort
 from aionn.devices.reference import ReferenceDevice
 from aionn.errors import UnavailableDeviceError
 from aionn.inputs import nearest_hint
@@ -90,7 +89,7 @@ def make_device(name: str, threads: int) -> Device:
 
 def survey(threads: int) -> list[DeviceInfo]:
     found = [
-        DeviceInfo("cpu", True, f"ONNX Runtime {ort.__version__}, {threads} threads"),
+        DeviceInfo("cpu", True, CpuDevice(threads).description),
         DeviceInfo(
             "reference", True, f"onnx.reference {onnx.__version__}, for nodes that ONNX Runtime lacks"
         ),
