@@ -70,9 +70,6 @@ def _before_exit() -> None:
     exiting.set()
     # A daemon thread that comes back from native code during finalization aborts the process.
     waits = [owner.before_exit() for owner in _watched()]
-    # First the waits that have no limit, or they would use up the grace of the clean-up that follows them.
-    for wait in waits:
-        wait(0.0)
     deadline = time.monotonic() + _EXIT_GRACE
     for wait in waits:
         wait(max(0.0, deadline - time.monotonic()))
