@@ -24,7 +24,7 @@ from aionn.execution.copying import copy
 from aionn.execution.reusable import Burst, Execution
 from aionn.memory.memory import Memory
 from aionn.model import CompiledModel
-from aionn.planning import Plan, Step
+from aionn.planning import PlacedNode, Plan, Step, Temporary
 from aionn.report import Attempt, Measurement, Outputs, Report
 from aionn.scheduling.queue import Priority
 from aionn.tensors import TensorSpec
@@ -55,6 +55,7 @@ __all__ = [
     "OutOfMemoryError",
     "OutputInsufficientSizeError",
     "Outputs",
+    "PlacedNode",
     "Plan",
     "Priority",
     "Report",
@@ -62,6 +63,7 @@ __all__ = [
     "ResultCode",
     "Stats",
     "Step",
+    "Temporary",
     "TensorSpec",
     "UnavailableDeviceError",
     "UnmappableError",

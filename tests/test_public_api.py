@@ -46,13 +46,15 @@ MEMBERS = {
     "Measurement": "devices steps seconds chosen note",
     "Memory": "shared from_file array device initialized dtype shape nbytes close",
     "Outputs": "report keys values items",
-    "Plan": "steps temporaries constants dropped simple to_dict to_svg",
+    "PlacedNode": "name op_type reason",
+    "Plan": "steps temporaries dropped simple to_dict to_svg",
     "Priority": "LOW MEDIUM HIGH",
     "Report": "attempts fell_back fenced batch_size inline transfers "
     "queued_time driver_time device_time total_time",
     "ResultCode": " ".join(["NO_ERROR", *(code for _, code, _ in ERRORS)]),
     "Stats": "models devices",
     "Step": "device kind nodes inputs outputs after bodies left_on_cpu",
+    "Temporary": "name spec producer readers dynamic",
     "TensorSpec": "name dtype shape kind element key_dtype has_default required",
     "Usage": "queued running completed errors refusals fallbacks preemptions batch_sizes total_time latency",
 }

@@ -64,7 +64,8 @@ class Builder:
                     self._custom(index, step) if step.kind == "custom" else self._piece(index, step)
                 )
         defaults = [name for name, spec in graph.inputs.items() if spec.has_default]
-        held = [*plan.constants, *defaults, *(name for name in graph.outputs if name in analysis.constants)]
+        read = [*(name for step in steps for name in step.inputs), *graph.outputs]
+        held = [*defaults, *(name for name in read if name in analysis.constants)]
         constants = {name: analysis.constant(name) for name in dict.fromkeys(held)}
         if steps:
             plan = dataclasses.replace(plan, steps=tuple(steps))
@@ -95,7 +96,7 @@ class Builder:
 
     def _piece(self, index: int, step: Step) -> StepRunner:
         analysis, placer, devices = self._analysis, self._placer, self._devices
-        nodes = [analysis.nodes[placement.index] for placement in step.nodes]
+        nodes = [analysis.nodes[at] for at in step._indices]
         outputs = [name for name in step.outputs if name not in step.inputs]
         if untyped := [name for name in step.inputs if is_untyped(analysis.spec(name))]:
             return UntypedStep(
@@ -127,7 +128,7 @@ class Builder:
         return ComputeStep(work, fallback, placer.health(), whole_model=self._whole_model)
 
     def _custom(self, index: int, step: Step) -> ComputeStep:
-        node = self._analysis.nodes[step.nodes[0].index]
+        node = self._analysis.nodes[step._indices[0]]
         op, reference = self._placer.ops[node.domain, node.op_type], self._runtime.reference
         program = CustomNode(op.function, node, self._analysis)
         work = (
@@ -138,7 +139,7 @@ class Builder:
         return ComputeStep(work, None, self._placer.health(), whole_model=False)
 
     def _interpreted(self, index: int, step: Step) -> tuple[Step, ControlStep]:
-        node = self._analysis.nodes[step.nodes[0].index]
+        node = self._analysis.nodes[step._indices[0]]
         bodies, plans = {}, []
         for name in ("then_branch", "else_branch") if node.op_type == "If" else ("body",):
             graph = self._analysis.body(node, name)

@@ -179,7 +179,9 @@ def _read_samples(graph: Graph, samples: Any) -> list[Values] | None:
 
 def _with_reason(plan: Plan, reason: str) -> Plan:
     steps = [
-        dataclasses.replace(step, nodes=tuple(node._replace(reason=reason) for node in step.nodes))
+        dataclasses.replace(
+            step, nodes=tuple(dataclasses.replace(node, reason=reason) for node in step.nodes)
+        )
         for step in plan.steps
     ]
     return dataclasses.replace(plan, steps=tuple(steps))

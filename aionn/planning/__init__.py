@@ -2,6 +2,6 @@
 
 from aionn.planning.candidates import Candidate
 from aionn.planning.partitioner import partition, whole_plan
-from aionn.planning.plan import Placement, Plan, Step, Temporary
+from aionn.planning.plan import PlacedNode, Plan, Step, Temporary
 
-__all__ = ["Candidate", "Placement", "Plan", "Step", "Temporary", "partition", "whole_plan"]
+__all__ = ["Candidate", "PlacedNode", "Plan", "Step", "Temporary", "partition", "whole_plan"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from aionn.errors import BadDataError
@@ -11,7 +12,7 @@ from aionn.planning.costs import spec_bytes
 from aionn.planning.dataflow import Boundary, Dataflow
 from aionn.planning.grouping import Groups, group
 from aionn.planning.placing import Choice, Placer
-from aionn.planning.plan import Placement, Plan, Step, Temporary
+from aionn.planning.plan import PlacedNode, Plan, Step, Temporary
 from aionn.planning.words import counted, listed, shorten
 
 if TYPE_CHECKING:
@@ -27,11 +28,10 @@ _OWN_STEP_DEVICE = {"custom": "reference", "interpreted": "engine"}
 
 def whole_plan(graph: Graph, device: str, reason: str) -> Plan:
     """The simple plan that gives `device` all of `graph`, unexamined."""
-    nodes = [
-        Placement(index, node.name, node.op_type, reason)
-        for index, node in enumerate(graph._skeleton.graph.node)
-    ]
-    return Plan((_whole_step(graph, device, nodes),))
+    nodes = tuple(
+        PlacedNode(name=node.name, op_type=node.op_type, reason=reason) for node in graph._skeleton.graph.node
+    )
+    return _simple_plan(graph, Step(device=device, nodes=nodes), dropped=0)
 
 
 def partition(
@@ -50,44 +50,41 @@ def partition(
     groups = _regroup_until_worthwhile(analysis, flow, support, placer, choices)
     flow.check(groups)
 
-    def placements(nodes: Sequence[int]) -> tuple[Placement, ...]:
-        return tuple(
-            Placement(flow.indices[at], flow.nodes[at].name or "", flow.nodes[at].op_type, choices[at].reason)
-            for at in nodes
+    def step_of(members: Sequence[int]) -> Step:
+        kind, device, _ = choices[members[0]]
+        return Step(
+            device=_OWN_STEP_DEVICE[kind] if device is None else support.devices[device].name,
+            kind=kind,
+            nodes=tuple(
+                PlacedNode(
+                    name=flow.nodes[at].name or "", op_type=flow.nodes[at].op_type, reason=choices[at].reason
+                )
+                for at in members
+            ),
+            _indices=tuple(flow.indices[at] for at in members),
         )
 
-    def device_of(choice: Choice) -> str:
-        return _OWN_STEP_DEVICE[choice.kind] if choice.device is None else support.devices[choice.device].name
-
     dropped = len(analysis.nodes) - len(flow.nodes)
-    if not groups:
-        first = min(candidates, key=lambda candidate: candidate.rank)
-        return Plan((_whole_step(analysis.graph, first.name, ()),), dropped=dropped)
-    leads = [choices[nodes[0]] for nodes in groups]
-    if len(groups) == 1 and leads[0].kind == "device":
-        step = _whole_step(analysis.graph, device_of(leads[0]), placements(groups[0]))
-        return Plan((step,), dropped=dropped)
+    steps = list(map(step_of, groups)) or [Step(device=min(candidates, key=lambda each: each.rank).name)]
+    if len(steps) == 1 and steps[0].kind == "device":
+        return _simple_plan(analysis.graph, steps[0], dropped)
 
     boundaries = flow.boundaries(groups)
     shared = _shared_constants(analysis, boundaries)
-    steps = []
-    for lead, nodes, boundary in zip(leads, groups, boundaries, strict=True):
+    for index, (step, boundary) in enumerate(zip(steps, boundaries, strict=True)):
         fed = (
             shared
-            if lead.kind == "device"
-            else {value.name for value in flow.nodes[nodes[0]].inputs if value}
+            if step.kind == "device"
+            else {value.name for value in flow.nodes[groups[index][0]].inputs if value}
         )
         inputs = tuple(name for name in boundary.reads if name not in analysis.constants or name in fed)
-        steps.append(
-            Step(device_of(lead), lead.kind, placements(nodes), inputs, boundary.outputs, boundary.after)
-        )
-    used = [*(name for step in steps for name in step.inputs), *analysis.graph.outputs]
-    constants = tuple(dict.fromkeys(name for name in used if name in analysis.constants))
-    return Plan(tuple(steps), _temporaries(analysis, steps), constants, dropped)
+        steps[index] = replace(step, inputs=inputs, outputs=boundary.outputs, after=boundary.after)
+    return Plan(steps=tuple(steps), temporaries=_temporaries(analysis, steps), dropped=dropped)
 
 
-def _whole_step(graph: Graph, device: str, nodes: Sequence[Placement]) -> Step:
-    return Step(device, "device", tuple(nodes), tuple(graph.inputs), tuple(graph.outputs))
+def _simple_plan(graph: Graph, step: Step, dropped: int) -> Plan:
+    whole = replace(step, inputs=tuple(graph.inputs), outputs=tuple(graph.outputs))
+    return Plan(steps=(whole,), dropped=dropped)
 
 
 def _choose(analysis: Analysis, flow: Dataflow, placer: Placer) -> list[Choice]:
@@ -174,7 +171,13 @@ def _temporaries(analysis: Analysis, steps: Sequence[Step]) -> tuple[Temporary, 
         for name in step.inputs:
             readers.setdefault(name, []).append(index)
     return tuple(
-        Temporary(name, analysis.spec(name), index, tuple(readers[name]), analysis.formula(name) is None)
+        Temporary(
+            name=name,
+            spec=analysis.spec(name),
+            producer=index,
+            readers=tuple(readers[name]),
+            dynamic=analysis.formula(name) is None,
+        )
         for index, step in enumerate(steps)
         for name in step.outputs
         if name in readers

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
 
 from aionn.planning.picture import draw
 from aionn.planning.text import describe
@@ -12,23 +12,26 @@ from aionn.tensors import TensorSpec
 StepKind: TypeAlias = Literal["device", "custom", "interpreted"]
 
 
-class Placement(NamedTuple):
-    """One node of a step, and why it went there. `index` is its place among the nodes that were planned."""
+@dataclass(frozen=True, kw_only=True, slots=True)
+class PlacedNode:
+    """One node of a step. `reason` says, for people to read, why it went to that device."""
 
-    index: int  # type: ignore[assignment]
     name: str
     op_type: str
     reason: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Step:
     """A part of the model that runs on one device.
 
     Attributes:
+        device: Its name as the user gave it, or "engine" for an interpreted node.
         kind: "custom" is one Python op, and "interpreted" one If, Loop or Scan that the engine runs.
+        nodes: In the order that they run in.
         inputs: The values that it is fed. Any other constant that it reads is part of the step.
-        after: The steps whose outputs it reads.
+        outputs: The values that it gives, to later steps or to the caller.
+        after: The indices of the steps whose outputs it reads.
         bodies: The plan of each body of an interpreted node, with the name of its attribute.
         left_on_cpu: The name and op type of each node that the device's runtime computes on the CPU, within
             this step. They are the nodes as that runtime has optimised them.
@@ -36,17 +39,27 @@ class Step:
 
     device: str
     kind: StepKind = "device"
-    nodes: tuple[Placement, ...] = ()
+    nodes: tuple[PlacedNode, ...] = ()
     inputs: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
     after: tuple[int, ...] = ()
     bodies: tuple[tuple[str, Plan], ...] = ()
     left_on_cpu: tuple[tuple[str, str], ...] = ()
+    # Where `nodes` are in the analysis that was planned.
+    _indices: tuple[int, ...] = field(default=(), repr=False)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Temporary:
-    """A value that crosses between steps. It is dynamic if the model's input shapes don't give its size."""
+    """A value that crosses between steps.
+
+    Attributes:
+        name: Its name in the model.
+        spec: Its type and shape.
+        producer: The index of the step that gives it.
+        readers: The indices of the steps that read it.
+        dynamic: Whether its size depends on the data, and not only on the shapes of the model's inputs.
+    """
 
     name: str
     spec: TensorSpec
@@ -55,18 +68,18 @@ class Temporary:
     dynamic: bool
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Plan:
-    """The steps of a model, in an order that they can run in.
+    """Which device runs which part of a model. Printing it gives a summary.
 
     Attributes:
-        constants: Those that the engine holds once, to feed to steps or to give as outputs.
+        steps: In an order that they can run in.
+        temporaries: The values that cross between them.
         dropped: How many nodes are in no step, because no output needs them.
     """
 
     steps: tuple[Step, ...]
     temporaries: tuple[Temporary, ...] = ()
-    constants: tuple[str, ...] = ()
     dropped: int = 0
 
     @property
@@ -89,7 +102,10 @@ class Plan:
                 {
                     "device": step.device,
                     "kind": step.kind,
-                    "nodes": [node._asdict() for node in step.nodes],
+                    "nodes": [
+                        {"name": node.name, "op_type": node.op_type, "reason": node.reason}
+                        for node in step.nodes
+                    ],
                     "left_on_cpu": [{"name": name, "op_type": op} for name, op in step.left_on_cpu],
                     "inputs": list(step.inputs),
                     "outputs": list(step.outputs),
@@ -108,7 +124,6 @@ class Plan:
                 }
                 for temporary in self.temporaries
             ],
-            "constants": list(self.constants),
             "dropped": self.dropped,
         }
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from aionn.planning.words import counted, listed, shorten, tally
 
 if TYPE_CHECKING:
-    from aionn.planning.plan import Placement, Plan, Step, Temporary
+    from aionn.planning.plan import PlacedNode, Plan, Step, Temporary
 
 _STEPS = 40
 _OPS = 8
@@ -55,14 +55,12 @@ def _plan_lines(plan: Plan, limit: int) -> Iterator[str]:
         yield f"{counted(len(steps), 'more step' if shown else 'step')} on {shorten(device)}"
         yield from _reason_lines([node for step in steps for node in step.nodes])
         yield from _left_lines([node for step in steps for node in step.left_on_cpu])
-    if plan.constants:
-        yield f"constants held by the engine: {listed(plan.constants, _VALUES)}"
     if plan.dropped:
         yield f"dropped: {counted(plan.dropped, 'node')} that no output needs"
 
 
-def _reason_lines(nodes: Sequence[Placement]) -> Iterator[str]:
-    by_reason: dict[str, list[Placement]] = {}
+def _reason_lines(nodes: Sequence[PlacedNode]) -> Iterator[str]:
+    by_reason: dict[str, list[PlacedNode]] = {}
     for node in nodes:
         by_reason.setdefault(node.reason, []).append(node)
     for reason, alike in by_reason.items():

@@ -50,7 +50,6 @@ def test_a_big_weight_that_steps_share_is_held_once(size, held):
         "g (float x) => (float[n] y) { a = Add(x, w)  b = Mul(a, own)  y = Sub(b, w) }", w=weight, own=weight
     )
     plan = plan_of(model, CPU, device("npu", "Mul"))
-    assert plan.constants == held
     assert [step.inputs for step in plan.steps] == [("x", *held), ("a",), ("b", *held)]
 
 
@@ -67,21 +66,18 @@ def test_a_python_op_is_fed_its_constants():
     model = parse("g (float x) => (float y) { a = Add(x, w)  y = Mul(a, w) }", w=np.float32(2))
     plan = plan_of(model, CPU, custom={"Mul"})
     assert [step.inputs for step in plan.steps] == [("x",), ("a", "w")]
-    assert plan.constants == ("w",)
 
 
 def test_an_overridable_weight_is_an_ordinary_input():
     model = parse("g (float x, float w) => (float y) { a = Neg(x)  y = Mul(a, w) }", w=np.float32(2))
     plan = plan_of(model, CPU, device("npu", "Mul"))
     assert plan.steps[1].inputs == ("a", "w")
-    assert plan.constants == ()
 
 
 def test_outputs_that_are_inputs_or_constants_belong_to_no_step():
     model = parse("g (float x) => (float x, float w, float y) { a = Neg(x)  y = Abs(a) }", w=np.float32(2))
     plan = plan_of(model, CPU, device("npu", "Neg"))
     assert [step.outputs for step in plan.steps] == [("a",), ("y",)]
-    assert plan.constants == ("w",)
 
 
 def test_a_graph_that_computes_nothing_goes_to_the_first_device_of_the_best_rank():

@@ -65,7 +65,6 @@ def test_otherwise_the_engine_interprets_it(candidates, custom, reason):
 def test_an_interpreted_loop_is_fed_its_constant_inputs():
     plan = plan_of(counter(), CPU, device("npu", "Add"))
     assert plan.steps[0].inputs == ("n", "go", "zero")
-    assert plan.constants == ("go", "zero")
     assert not plan.simple
 
 

@@ -5,7 +5,7 @@ import pickle
 from dataclasses import replace
 from xml.etree import ElementTree
 
-from aionn.planning import Placement, Plan, Step
+from aionn import PlacedNode, Plan, Step
 from tests.planning.planned import CPU, device, plan_of
 from tests.support.models import counter, mlp, parse
 
@@ -42,10 +42,9 @@ def test_bodies_are_indented():
 
 
 def test_a_long_plan_has_bounded_views_that_keep_every_reason():
+    rare = PlacedNode(name="last", op_type="Abs", reason="a rare reason")
     plan = plan_of(mlp(200, 2), CPU, device("npu", "Gemm"))
-    plan = replace(
-        plan, steps=(*plan.steps, Step("gpu", nodes=(Placement(400, "last", "Abs", "a rare reason"),)))
-    )
+    plan = replace(plan, steps=(*plan.steps, Step(device="gpu", nodes=(rare,))))
     assert len(str(plan).splitlines()) < 130
     assert "180 more steps on npu\n  Gemm x180: the fastest device" in str(plan)
     assert "Abs 'last': a rare reason" in str(plan)
@@ -57,9 +56,7 @@ def test_a_plan_is_plain_data():
     plan = looping_plan(sparse_plan())
     assert pickle.loads(pickle.dumps(plan)) == plan
     body = json.loads(json.dumps(plan.to_dict()))["steps"][0]["bodies"]["body"]
-    assert body["steps"][0]["nodes"] == [
-        {"index": 0, "name": "size", "op_type": "Abs", "reason": "not supported by npu"}
-    ]
+    assert body["steps"][0]["nodes"] == [{"name": "size", "op_type": "Abs", "reason": "not supported by npu"}]
     assert body["temporaries"][0] == {
         "name": "a",
         "type": "float32 (n,)",
@@ -78,7 +75,8 @@ def test_the_picture_colours_devices_and_dashes_dynamic_edges():
 
 
 def test_names_cannot_break_the_views():
-    plan = Plan((Step("<a&b>", nodes=(Placement(0, "\x1b[2J\n" * 1000, "</svg>\0", "why"),)),))
+    node = PlacedNode(name="\x1b[2J\n" * 1000, op_type="</svg>\0", reason="why")
+    plan = Plan(steps=(Step(device="<a&b>", nodes=(node,)),))
     texts = [text.text for text in ElementTree.fromstring(plan.to_svg()).iter(f"{SVG}text")]
     assert texts[1:3] == ["step 0 on <a&b>: 1 node", "</svg> "]
     assert all(line.isprintable() and len(line) < 100 for line in str(plan).split("\n"))
