@@ -46,7 +46,7 @@ class Step:
     bodies: tuple[tuple[str, Plan], ...] = ()
     left_on_cpu: tuple[tuple[str, str], ...] = ()
     # Where `nodes` are in the analysis that was planned.
-    _indices: tuple[int, ...] = field(default=(), repr=False)
+    _indices: tuple[int, ...] = field(default=(), repr=False, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
