@@ -16,10 +16,10 @@ from aionn.errors import BadDataError, BadStateError
 from aionn.execution import allocation
 from aionn.execution.batching.settings import Batching, check_batching
 from aionn.execution.cache import check_cache_dir
-from aionn.execution.call import check_count, check_priority, check_seconds
 from aionn.execution.dispatch import Dispatcher
 from aionn.execution.loaded import models_of
 from aionn.execution.loading import Loading, Progress, start_download
+from aionn.execution.options import check_count, check_priority, check_seconds
 from aionn.execution.placing import Request
 from aionn.execution.runtime import CustomOp, Runtime
 from aionn.execution.tracing import Trace

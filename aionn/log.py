@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import structlog
@@ -12,8 +14,32 @@ import structlog
 _stdlib = logging.getLogger("aionn")
 
 
+class _Structlog:
+    """The level check of the application's logger, which is slow to look up anew for each call."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.config = config
+        self.is_enabled_for: Callable[[int], bool] = lambda _level: True
+        # Not every wrapper has a level, and one that has may wrap a logger that has none.
+        with contextlib.suppress(Exception):
+            check = functools.partial(
+                config["wrapper_class"].is_enabled_for, structlog.get_logger("aionn").bind()
+            )
+            check(logging.DEBUG)
+            self.is_enabled_for = check
+
+
+_known: _Structlog | None = None
+
+
 def wants_debug() -> bool:
-    return structlog.is_configured() or _stdlib.isEnabledFor(logging.DEBUG)
+    global _known
+    if not structlog.is_configured():
+        return _stdlib.isEnabledFor(logging.DEBUG)
+    known, config = _known, structlog.get_config()
+    if known is None or known.config != config:
+        known = _known = _Structlog(config)
+    return known.is_enabled_for(logging.DEBUG)
 
 
 def emit(level: int, event: str, context: contextvars.Context | None = None, /, **fields: Any) -> None:

@@ -109,6 +109,12 @@ def after_the_others(callback: Callback) -> None:
         _drain()
 
 
+def settled(value: T | None = None, error: BaseException | None = None) -> Signal[T]:
+    signal: Signal[T] = Signal()
+    signal.settle(value, error)
+    return signal
+
+
 def first_of(*signals: Signal[Any]) -> Signal[None]:
     """Settles when one of `signals` is done, and then lets go of them all."""
     gate: Signal[None] = Signal()
@@ -147,6 +153,41 @@ class Fiber(Signal[T]):
         else:
             return
         self.settle(value, error)
+
+
+class Once(Generic[T]):
+    """Work that starts for the first who asks. All who ask share its outcome.
+
+    After a failure that `retry_after` accepts, the next who asks starts it again.
+    """
+
+    def __init__(self, retry_after: Callable[[BaseException], bool] = lambda _error: False) -> None:
+        self._retry_after = retry_after
+        # At most one item. `setdefault` decides who starts, without a lock.
+        self._shared: dict[None, Signal[T]] = {}
+
+    @property
+    def started(self) -> Signal[T] | None:
+        return self._shared.get(None)
+
+    def get(self, start: Callable[[], Signal[T]]) -> Signal[T]:
+        mine: Signal[T] = Signal()
+        if (shared := self._shared.setdefault(None, mine)) is not mine:
+            return shared
+        try:
+            work = start()
+        except Exception as error:  # No thread could be started, say. Others wait already.
+            self._shared.clear()
+            mine.settle(error=error)
+            return mine
+
+        def finish() -> None:
+            if work.error is not None and self._retry_after(work.error):
+                self._shared.clear()
+            mine.follow(work)
+
+        work.when_done(finish)
+        return mine
 
 
 async def ended(signal: Signal[Any]) -> None:

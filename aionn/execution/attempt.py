@@ -12,7 +12,8 @@ import numpy as np
 
 from aionn.devices.contract import Program, RunContext
 from aionn.errors import AionnError, OpFailedError, OutputInsufficientSizeError, ResultCode, as_aionn_error
-from aionn.execution.call import Call, Scratch
+from aionn.execution.call import Call
+from aionn.execution.options import Scratch
 from aionn.execution.promises import check_shape, checked_results, read_only
 from aionn.execution.runtime import OpenDevice, Runtime
 from aionn.execution.sizing import Sizer, trimmed

@@ -1,127 +1,23 @@
-"""The state of one execution: its options, its stop signal, and its account."""
+"""One execution as its steps see it: when it must stop, and its way onto a worker."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
 import math
-import numbers
-import threading
 from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any, TypeVar
 
-from aionn.errors import BadDataError, MissedDeadlineError, ResultCode, WorkCancelledError
-from aionn.execution.timeline import Span
+from aionn.errors import MissedDeadlineError, ResultCode, WorkCancelledError
+from aionn.execution.account import Account
+from aionn.execution.options import Options, Scratch
 from aionn.memory.tensor import Resident, on_host
-from aionn.report import Attempt, Report
 from aionn.scheduling.lane import Lane
-from aionn.scheduling.queue import Job, Priority
+from aionn.scheduling.queue import Job
 from aionn.signals import Signal
-from aionn.tensors import Array
 
 T = TypeVar("T")
-Scratch = dict[tuple[object, str], Array]
-"""The buffers of temporaries that a burst keeps between its runs."""
-
-
-def check_seconds(name: str, value: Any) -> float | None:
-    """A time limit as a float. A negative one is a deadline that has passed, not a mistake."""
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, float | numbers.Real) or math.isnan(value):
-        raise BadDataError(f"{name} must be a number of seconds or None, not {value!r}")
-    return float(value)
-
-
-def check_count(name: str, value: Any, *, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise BadDataError(f"{name} must be a whole number of at least {least}, not {value!r}")
-    return int(value)
-
-
-def check_priority(value: Any) -> Priority:
-    if not isinstance(value, Priority):
-        raise BadDataError(f"priority must be aionn.Priority.LOW, MEDIUM or HIGH, not {value!r}")
-    return value
-
-
-class Options:
-    """The checked keyword arguments of `run`."""
-
-    __slots__ = ("loop_timeout", "priority", "scratch", "timeout")
-
-    def __init__(
-        self, timeout: Any, priority: Any, loop_timeout: Any, scratch: Scratch | None = None
-    ) -> None:
-        self.scratch = scratch
-        self.timeout = check_seconds("timeout", timeout)
-        self.priority = check_priority(priority)
-        self.loop_timeout = check_seconds("loop_timeout", loop_timeout)
-
-
-class Account:
-    """What will become the report. Its defaults are on the class, so that making one costs little.
-
-    Attributes:
-        ready: When its dependencies had signalled.
-        admitted: A full queue no longer turns it away.
-        arrival: Its place in the line, once it has one.
-        seated: It has waited for a batch already.
-        spans: What it did and when, if anyone watches.
-        threads: How many its last run could use.
-    """
-
-    admitted = at_fence = fenced = fell_back = seated = False
-    spans: list[Span] | None = None
-    arrival: float | None = None
-    ended: float | None = None
-    queued_time = driver_time = 0.0
-    device_time: float | None = None
-    batch_size = threads = 1
-    transfers = 0
-
-    def __init__(self) -> None:
-        self.began = self.ready = perf_counter()
-        self.attempts: list[tuple[int | None, str, ResultCode]] = []
-
-    def note(
-        self,
-        kind: Any,
-        device: str,
-        began: float,
-        ended: float,
-        step: int | None = None,
-        code: ResultCode | None = None,
-    ) -> None:
-        if self.spans is not None:
-            self.spans.append(
-                Span(kind, device, began, ended, step, code, threading.get_ident(), self.batch_size)
-            )
-
-    def share(self, batch: Account) -> None:
-        self.attempts = batch.attempts
-        if self.spans is not None and batch.spans is not None:
-            self.spans += batch.spans
-        self.batch_size = batch.batch_size
-        self.fell_back = batch.fell_back
-        self.transfers = batch.transfers
-        self.queued_time += batch.queued_time
-        self.driver_time = batch.driver_time
-        self.device_time = batch.device_time
-
-    def report(self) -> Report:
-        return Report(
-            attempts=tuple(Attempt(*attempt) for attempt in self.attempts),
-            fell_back=self.fell_back,
-            fenced=self.fenced,
-            batch_size=self.batch_size,
-            transfers=self.transfers,
-            queued_time=self.queued_time,
-            driver_time=self.driver_time,
-            device_time=self.device_time,
-            total_time=(self.ended or perf_counter()) - self.began,
-        )
 
 
 class Expired(MissedDeadlineError):

@@ -16,8 +16,9 @@ from aionn.execution import executor
 from aionn.execution.batching.batcher import Batcher
 from aionn.execution.batching.plain import board
 from aionn.execution.bindings import Bindings
-from aionn.execution.call import Call, Options
+from aionn.execution.call import Call
 from aionn.execution.loaded import LoadedModel
+from aionn.execution.options import Options
 from aionn.execution.profiles import Profile, inline_report, signature
 from aionn.execution.timeline import Finished, Span
 from aionn.execution.watchers import is_watched, publish

@@ -13,7 +13,7 @@ from aionn.execution.attempt import Values
 from aionn.execution.call import Call
 from aionn.execution.health import Health
 from aionn.execution.quarantine import Quarantine
-from aionn.signals import Signal, unless_stopped
+from aionn.signals import Once, Signal, unless_stopped
 
 
 class Runnable(Protocol):
@@ -37,21 +37,11 @@ class Deferred:
 
     def __init__(self, start: Callable[[], Signal[Any]]) -> None:
         self._start = start
-        self._prepared: dict[None, Signal[Runnable]] = {}
+        # A graph that was refused stays refused. Any other failure may pass.
+        self._prepared: Once[Runnable] = Once(lambda error: not isinstance(error, BadDataError))
 
     async def get(self, call: Call) -> Runnable:
-        mine: Signal[Runnable] = Signal()
-        prepared = self._prepared.setdefault(None, mine)
-        if prepared is mine:
-            job = self._start()
-
-            def finish() -> None:
-                # A graph that was refused stays refused. Any other failure may pass.
-                if job.error is not None and not isinstance(job.error, BadDataError):
-                    self._prepared.clear()
-                mine.follow(job)
-
-            job.when_done(finish)
+        prepared = self._prepared.get(self._start)
         await unless_stopped(prepared, call.stopped)
         if isinstance(prepared.error, AionnError):
             raise prepared.error._again()

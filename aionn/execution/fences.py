@@ -8,7 +8,7 @@ from typing import Any
 
 from aionn.errors import BadDataError, OpFailedError
 from aionn.events import Event, as_event, take_failure
-from aionn.execution.call import check_seconds
+from aionn.execution.options import check_seconds
 from aionn.signals import Callback, Signal
 
 # Beyond this many links, a failure's cause is the first failure, so that its traceback stays printable.

@@ -20,7 +20,7 @@ from aionn.execution.runtime import FORKED, OpenDevice, Runtime
 from aionn.graph import Graph
 from aionn.planning import Plan
 from aionn.report import Measurement
-from aionn.signals import Fiber, Signal, ended
+from aionn.signals import Fiber, Once, Signal, ended
 from aionn.tensors import TensorSpec
 from aionn.usage import Tally, Usage
 
@@ -72,7 +72,7 @@ class LoadedModel:
         self._offered = offered
         self._may_fall_back = may_fall_back
         self._refusal: str | None = None
-        self._closing: dict[None, Signal[None]] = {}
+        self._closing: Once[None] = Once()
         self._adopt(placer, prepared)
 
     def _adopt(self, placer: Placer, prepared: Prepared) -> None:
@@ -169,13 +169,9 @@ class LoadedModel:
             call.cancel(why)
 
     def close(self, why: str) -> Signal[None]:
-        mine: Signal[None] = Signal()
-        closed = self._closing.setdefault(None, mine)
-        if closed is mine:
-            self._refusal = f"{self.graph.name} is closed. Load it again."
-            self.run_inline = None
-            Fiber(self._close(why)).when_done(mine.settle)
-        return closed
+        self._refusal = f"{self.graph.name} is closed. Load it again."
+        self.run_inline = None
+        return self._closing.get(lambda: Fiber(self._close(why)))
 
     def _inline_runner(self, prepared: Prepared) -> Callable[[Values], Values] | None:
         if not (self.runtime.inline and self.graph.fixed_cost and isinstance(prepared, SimplePlan)):

@@ -10,9 +10,10 @@ from typing import Any, Self
 from aionn.errors import BadStateError
 from aionn.events import Event, ExecutionEvent
 from aionn.execution import executor
-from aionn.execution.call import Call, Options
+from aionn.execution.call import Call
 from aionn.execution.dispatch import Dispatcher
 from aionn.execution.fences import Dependencies
+from aionn.execution.options import Options
 from aionn.inputs import name_arguments
 from aionn.report import Outputs
 from aionn.scheduling.lane import Lane

@@ -17,7 +17,7 @@ from aionn.loops import TaskStarter
 from aionn.memory.tensor import Heap
 from aionn.scheduling.clock import Clock
 from aionn.scheduling.lane import Lane
-from aionn.signals import Fiber, Signal, ended
+from aionn.signals import Fiber, Once, Signal, ended, settled
 
 _BACKGROUND_WORKERS = 4
 
@@ -81,12 +81,10 @@ class Runtime:
         # What each open trace records with, and what writes it out.
         self.traces: dict[Callable[[Finished], None], Callable[[], Signal[None]]] = {}
         self.private_devices: set[OpenDevice] = set()
-        self._devices: dict[str | int, Signal[OpenDevice]] = {}
-        self._closing: dict[None, Signal[None]] = {}
+        self._devices: dict[str | int, Once[OpenDevice]] = {}
+        self._closing: Once[None] = Once()
         self.cpu, self.reference = self.start("cpu"), self.start("reference")
-        for host in (self.cpu, self.reference):
-            self._devices[host.name] = Signal()
-            self._devices[host.name].settle(host)
+        self._hosts: dict[str | int, OpenDevice] = {host.name: host for host in (self.cpu, self.reference)}
         process.watch(self)
 
     def is_host(self, device: OpenDevice) -> bool:
@@ -109,28 +107,14 @@ class Runtime:
     def open(self, device: str | Device) -> Signal[OpenDevice]:
         """Start `device` once, however many ask. A failure is not remembered."""
         key = device if isinstance(device, str) else id(device)
-        mine: Signal[OpenDevice] = Signal()
-        opening = self._devices.setdefault(key, mine)
-        if opening is mine:
-            job = self.background.call(lambda: self.start(device))
-
-            def finish() -> None:
-                if job.error is not None:
-                    del self._devices[key]
-                mine.follow(job)
-
-            job.when_done(finish)
-        return opening
+        if key in self._hosts:
+            return settled(self._hosts[key])
+        opening = self._devices.setdefault(key, Once(lambda _error: True))
+        return opening.get(lambda: self.background.call(lambda: self.start(device)))
 
     def close(self) -> Signal[None]:
-        mine: Signal[None] = Signal()
-        closed = self._closing.setdefault(None, mine)
-        if closed is mine:
-            self.refusal = "the engine is closed. Make a new one."
-            emptied = Fiber(self._close_tenants())
-            # A thread of its own, because it joins all the others.
-            emptied.when_done(lambda: process.start_thread("aionn-close", lambda: self._shut_down(mine)))
-        return closed
+        self.refusal = "the engine is closed. Make a new one."
+        return self._closing.get(self._start_closing)
 
     def after_fork(self) -> None:
         self.forked = True
@@ -166,11 +150,9 @@ class Runtime:
         )
 
     def open_devices(self) -> list[OpenDevice]:
-        return [
-            opening.result()
-            for opening in self._devices.copy().values()
-            if opening.done and not opening.error
-        ]
+        openings = [once.started for once in self._devices.copy().values()]
+        others = [opening.result() for opening in openings if opening and opening.done and not opening.error]
+        return [self.cpu, self.reference, *others]
 
     def _close_lanes(self) -> list[Lane]:
         lanes = [
@@ -181,6 +163,13 @@ class Runtime:
         for lane in lanes:
             lane.close()
         return lanes
+
+    def _start_closing(self) -> Signal[None]:
+        closed: Signal[None] = Signal()
+        emptied = Fiber(self._close_tenants())
+        # A thread of its own, because it joins all the others.
+        emptied.when_done(lambda: process.start_thread("aionn-close", lambda: self._shut_down(closed)))
+        return closed
 
     async def _close_tenants(self) -> None:
         for closing in [tenant.close("the engine was closed") for tenant in self.tenants.copy()]:

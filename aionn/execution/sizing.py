@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from aionn.errors import ResourceExhaustedError
-from aionn.execution.call import Scratch
+from aionn.execution.options import Scratch
 from aionn.graph import ShapeFormula
 from aionn.tensors import Array, Shape, TensorSpec
 

@@ -14,11 +14,12 @@ from aionn.errors import AionnError, BadDataError
 from aionn.execution import executor
 from aionn.execution.batching.plain import PlainSeat, board
 from aionn.execution.bindings import Bindings
-from aionn.execution.call import Call, Options
+from aionn.execution.call import Call
 from aionn.execution.dispatch import Dispatcher
+from aionn.execution.options import Options
 from aionn.inputs import name_arguments
 from aionn.report import Outputs
-from aionn.signals import Fiber, Signal, ended, first_of
+from aionn.signals import Fiber, Signal, ended, first_of, settled
 
 # Copying more than this would stall the event loop.
 _CHEAP_BYTES = 2 << 20
@@ -93,7 +94,7 @@ class _Stream:
             else:
                 bindings.copy_inputs()
         except AionnError as error:
-            self._window.append((Call(self._options), _failed(error)))
+            self._window.append((Call(self._options), settled(error=error.with_traceback(None))))
         else:
             if self._concurrency:
                 self._window.append(self._start(bindings))
@@ -117,12 +118,6 @@ class _Stream:
         return name_arguments(
             self._dispatcher.loaded.graph.inputs, item if type(item) is tuple else (item,), {}
         )
-
-
-def _failed(error: AionnError) -> Signal[Outputs]:
-    refused: Signal[Outputs] = Signal()
-    refused.settle(error=error.with_traceback(None))
-    return refused
 
 
 async def _all_ended(signals: list[Signal[Any]]) -> None:

@@ -10,11 +10,13 @@ from typing import Literal, NamedTuple
 from aionn.errors import AionnError, ResultCode
 from aionn.report import Report
 
+SpanKind = Literal["fence", "queue", "run", "fallback"]
+
 
 class Span(NamedTuple):
     """Times are `perf_counter`'s. A fallback is a moment, and `device` is the one that it leaves."""
 
-    kind: Literal["fence", "queue", "run", "fallback"]
+    kind: SpanKind
     device: str
     began: float
     ended: float

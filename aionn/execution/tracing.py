@@ -14,7 +14,7 @@ from aionn import loops
 from aionn.errors import BadDataError, ResultCode
 from aionn.execution.runtime import Runtime
 from aionn.execution.timeline import Finished, Span
-from aionn.signals import Signal
+from aionn.signals import Once, Signal
 
 FORMAT = 1
 _MOST_CALLS = 200_000
@@ -34,7 +34,7 @@ class Trace:
         self._began = perf_counter()
         self._calls: list[tuple[str, float, float, ResultCode, int, tuple[Span, ...]]] = []
         self._dropped = 0
-        self._written: dict[None, Signal[None]] = {}
+        self._written: Once[None] = Once()
         runtime.check_usable()
         runtime.traces[self._record] = self._finish
 
@@ -63,13 +63,8 @@ class Trace:
             self._dropped += 1
 
     def _finish(self) -> Signal[None]:
-        mine: Signal[None] = Signal()
-        written = self._written.setdefault(None, mine)
-        if written is mine:
-            self._runtime.traces.pop(self._record, None)
-            job = self._runtime.background.call(lambda: self._write(self._events()))
-            job.when_done(lambda: mine.follow(job))
-        return written
+        self._runtime.traces.pop(self._record, None)
+        return self._written.get(lambda: self._runtime.background.call(lambda: self._write(self._events())))
 
     def _write(self, events: Any) -> None:
         about = {"producer": "aionn", "format": FORMAT, "dropped_calls": self._dropped}

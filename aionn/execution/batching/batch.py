@@ -10,10 +10,12 @@ from typing import Any
 
 from aionn.compare import difference
 from aionn.errors import AionnError
+from aionn.execution.account import Account
 from aionn.execution.attempt import Values
 from aionn.execution.batching.guard import Guard
 from aionn.execution.batching.seat import Seat
-from aionn.execution.call import Account, Call, Options
+from aionn.execution.call import Call
+from aionn.execution.options import Options
 from aionn.signals import Fiber
 
 Run = Callable[[Call, Values], Awaitable[Values]]

@@ -9,11 +9,12 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
+from aionn.execution.account import Account
 from aionn.execution.attempt import Values
 from aionn.execution.batching.batch import Crew, Run, depart
 from aionn.execution.batching.guard import Guard
 from aionn.execution.batching.seat import CallSeat, Seat
-from aionn.execution.call import Account, Call
+from aionn.execution.call import Call
 from aionn.execution.profiles import Profile
 from aionn.scheduling.costs import Costs
 from aionn.scheduling.growth import Growth

@@ -8,12 +8,14 @@ from time import perf_counter
 
 from aionn.errors import AionnError
 from aionn.execution import executor
+from aionn.execution.account import Account
 from aionn.execution.attempt import Values
 from aionn.execution.batching.batcher import Batcher
 from aionn.execution.batching.seat import Seat
 from aionn.execution.bindings import Bindings
-from aionn.execution.call import Account, Call, Options
+from aionn.execution.call import Call
 from aionn.execution.loaded import LoadedModel
+from aionn.execution.options import Options
 from aionn.execution.profiles import Profile
 from aionn.execution.watchers import is_watched
 from aionn.report import Outputs, Report

@@ -6,8 +6,9 @@ import math
 from time import perf_counter
 from typing import TYPE_CHECKING, TypeVar
 
+from aionn.execution.account import Account
 from aionn.execution.attempt import Values
-from aionn.execution.call import Account, Call
+from aionn.execution.call import Call
 from aionn.scheduling.queue import Priority
 from aionn.scheduling.seating import Fit
 from aionn.signals import Signal

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from aionn.errors import BadDataError
-from aionn.execution.call import check_count
+from aionn.execution.options import check_count
 from aionn.graph import Graph
 from aionn.inputs import nearest_hint, read_value
 from aionn.tensors import TensorSpec
