@@ -6,12 +6,13 @@ import zlib
 from collections.abc import Iterator
 from typing import TypeAlias
 
-import anyio
+import anyio.lowlevel
 from starlette.types import Message, Receive
 
 from aionn import BadDataError, ResourceExhaustedError
+from aionn.serve.admission import Ticket
 from aionn.serve.failures import ClientGoneError, HttpError, quoted
-from aionn.serve.limits import Limits, Ticket, too_large
+from aionn.serve.limits import Limits, too_large
 from aionn.serve.pacing import STEP_BYTES, Steps
 
 Body: TypeAlias = bytes | bytearray
@@ -32,23 +33,24 @@ def body_too_large(limits: Limits, when: str = "") -> ResourceExhaustedError:
     return too_large(f"the request's body is over the limit of {limits.body_bytes} bytes{when}")
 
 
-async def receive_rest(message: Message, receive: Receive, declared: int, ticket: Ticket) -> bytearray:
-    """The body that begins with `message`. `declared` bytes are reserved for it already."""
-    limits, body = ticket.limits, bytearray()
-    with anyio.move_on_after(limits.transfer_seconds):
+async def receive_rest(message: Message, receive: Receive, ticket: Ticket) -> bytearray:
+    """The body that begins with `message`. Only what has arrived counts: a promise of more costs nothing."""
+    body = bytearray()
+    with ticket.transfer():
         while message["type"] == "http.request":
             chunk = message.get("body", b"")
-            if (size := len(body) + len(chunk)) > limits.body_bytes:
-                raise body_too_large(limits)
-            if size > declared:
-                ticket.reserve(size - declared)
-                declared = size
+            if len(body) + len(chunk) > ticket.limits.body_bytes:
+                raise body_too_large(ticket.limits)
+            ticket.reserve(len(chunk))
+            ticket.note_moved(len(chunk))
             body += chunk
             if not message.get("more_body"):
                 return body
             message = await receive()
+            # It may have been dropped just as this message came, and then has no ticket to go on with.
+            await anyio.lowlevel.checkpoint_if_cancelled()
         raise ClientGoneError
-    raise HttpError(408, f"the request's body did not arrive within {limits.transfer_seconds:g} s")
+    raise HttpError(408, f"the request's body came too slowly: {len(body)} bytes of it had arrived")
 
 
 def inflate(body: Body, encoding: bytes, ticket: Ticket) -> Steps[Body]:

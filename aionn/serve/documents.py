@@ -22,6 +22,7 @@ PIECE_BYTES = 32 * 1024
 _OUTLINE_BYTES = 256 * 1024
 _LONGEST_VALUE = 4 * MIB
 _FIRST_WINDOW = 512
+_DEEPEST = 32
 
 # Possessive, so that hostile text cannot make them backtrack.
 _NEXT_STRING = re.compile(rb'[^"]*+("(?:[^"\\]++|\\.)*+")([ \t\r\n]*+:[ \t\r\n]*+\[)?', re.DOTALL)
@@ -67,13 +68,13 @@ def _finite(text: str) -> float:
     return number
 
 
-def read_short(text: Body, most_depth: int) -> Any:
-    if text.count(b"[") + text.count(b"{") > most_depth:
-        _check_depth(_Scanner().scan(text)[0].max(), most_depth)
+def read_short(text: Body) -> Any:
+    if text.count(b"[") + text.count(b"{") > _DEEPEST:
+        _check_depth(_Scanner().scan(text)[0].max())
     return parse(text)
 
 
-def read_long(body: Body, end: int, most_depth: int) -> Steps[tuple[Any, dict[str, LongArray]]]:
+def read_long(body: Body, end: int) -> Steps[tuple[Any, dict[str, LongArray]]]:
     """The document in `body[:end]`, with a key in place of each `data` array, and those arrays by key."""
     outline, arrays = bytearray(), dict[str, LongArray]()
     # Random, so that no string of the client's can pass for a key.
@@ -89,7 +90,7 @@ def read_long(body: Body, end: int, most_depth: int) -> Steps[tuple[Any, dict[st
         if is_data:
             scanner.scan(outline[scanned:])
             scanned = len(outline)
-            array = yield from _find_array(body, position - 1, end, scanner.depth, most_depth)
+            array = yield from _find_array(body, position - 1, end, scanner.depth)
             arrays[key := f"{prefix}{len(arrays)}"] = array
             outline += b'"%s"' % key.encode()
             position = array.cuts[-1][0] + 1
@@ -99,15 +100,15 @@ def read_long(body: Body, end: int, most_depth: int) -> Steps[tuple[Any, dict[st
             yield
     if end - position > room:
         depths, _ = _Scanner().scan(outline + body[position : position + PIECE_BYTES])
-        _check_depth(depths.max(), most_depth)
+        _check_depth(depths.max())
         raise too_large(
             f"the request's JSON, without its data, is over the limit of {_OUTLINE_BYTES} bytes. "
             "If binary tensors follow it, send the header Inference-Header-Content-Length."
         )
-    return read_short(outline + body[position:end], most_depth), arrays
+    return read_short(outline + body[position:end]), arrays
 
 
-def _find_array(body: Body, start: int, end: int, outer_depth: int, most_depth: int) -> Steps[LongArray]:
+def _find_array(body: Body, start: int, end: int, outer_depth: int) -> Steps[LongArray]:
     cuts, scanner = [(start, 1)], _Scanner()
     position, size = start, _FIRST_WINDOW
     while position < end:
@@ -116,7 +117,7 @@ def _find_array(body: Body, start: int, end: int, outer_depth: int, most_depth: 
         depths, commas = scanner.scan(window)
         closed = np.flatnonzero(depths == 0)
         length = int(closed[0]) + 1 if closed.size else len(window)
-        _check_depth(outer_depth + depths[:length].max(), most_depth)
+        _check_depth(outer_depth + depths[:length].max())
         if closed.size:
             return LongArray(body, [*cuts, (position + length - 1, 1)])
         if commas.size:
@@ -130,9 +131,9 @@ def _find_array(body: Body, start: int, end: int, outer_depth: int, most_depth: 
     raise BadDataError("the request is not valid JSON: an array is never closed")
 
 
-def _check_depth(depth: int, most_depth: int) -> None:
-    if depth > most_depth:
-        raise BadDataError(f"the request's JSON is nested deeper than the limit of {most_depth}")
+def _check_depth(depth: int) -> None:
+    if depth > _DEEPEST:
+        raise BadDataError(f"the request's JSON is nested deeper than the limit of {_DEEPEST}")
 
 
 class _Scanner:

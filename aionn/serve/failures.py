@@ -20,7 +20,7 @@ _STATUSES = {
     ResultCode.MISSED_DEADLINE_PERSISTENT: 504,
 }
 _RETRY = {"retry-after": "1"}
-_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}, 429: _RETRY, 503: _RETRY}
 _LONGEST_MESSAGE = 2000
 
 

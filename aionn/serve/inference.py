@@ -8,17 +8,17 @@ from collections import Counter
 from collections.abc import Iterator
 from time import perf_counter
 
-import anyio
 import anyio.lowlevel
 from starlette.types import Receive, Scope, Send
 
 from aionn import AionnError, log
 from aionn.errors import as_aionn_error
+from aionn.serve.admission import Load, Ticket
 from aionn.serve.body import Body, body_too_large, inflate, read_length, receive_rest
 from aionn.serve.catalogue import Catalogue
 from aionn.serve.connection import watched
 from aionn.serve.failures import HttpError, error_response
-from aionn.serve.limits import Limits, Load, Ticket
+from aionn.serve.limits import Limits
 from aionn.serve.pacing import STEP_BYTES, Pacer
 from aionn.serve.request import parse_request
 from aionn.serve.response import Parts, write_response
@@ -48,11 +48,13 @@ class Inference:
                 # A client that sends no body holds nothing, so it is admitted only once it does.
                 message = await receive()
                 ticket = Ticket(self.load)
-                ticket.reserve(declared)
                 body = message.get("body")
                 if body is None or message.get("more_body") or len(body) != declared:
                     self._catalogue.find(name, version)
-                    body = await receive_rest(message, receive, declared, ticket)
+                    ticket.make_room(declared)
+                    body = await receive_rest(message, receive, ticket)
+                else:
+                    ticket.reserve(declared)
                 answering = self._answer(name, version, body, json_length, encoding, ticket)
                 text, binary = await watched(receive, answering)
             except (AionnError, HttpError, MemoryError) as error:
@@ -124,10 +126,11 @@ class Inference:
             await send({"type": "http.response.body", "body": b"".join(text)})
             return
         ticket.count(size)
-        with anyio.move_on_after(self._limits.transfer_seconds):
+        with ticket.transfer():
             await send(start)
             for chunk in _chunks(text):
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                ticket.note_moved(len(chunk))
                 await anyio.lowlevel.checkpoint()
             await send({"type": "http.response.body", "body": b""})
 

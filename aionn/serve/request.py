@@ -10,10 +10,11 @@ from typing import Any
 from aionn import BadDataError, Priority, TensorSpec
 from aionn.inputs import nearest_hint
 from aionn.serve import decoding, documents
+from aionn.serve.admission import Ticket
 from aionn.serve.body import Body
 from aionn.serve.datatypes import DTYPES
 from aionn.serve.failures import quoted
-from aionn.serve.limits import Ticket, too_large
+from aionn.serve.limits import too_large
 from aionn.serve.pacing import Steps
 from aionn.tensors import Array
 
@@ -51,9 +52,9 @@ def parse_request(
         )
     long_arrays: Mapping[str, documents.LongArray] = _NO_PARAMETERS
     if position <= documents.PIECE_BYTES:
-        document = documents.read_short(body[:position], limits.json_depth)
+        document = documents.read_short(body[:position])
     else:
-        document, long_arrays = yield from documents.read_long(body, position, limits.json_depth)
+        document, long_arrays = yield from documents.read_long(body, position)
     if type(document) is not dict or type(entries := document.get("inputs")) is not list:
         raise BadDataError('the request must be a JSON object with a list of "inputs"')
     request = _read_options(document, outputs)

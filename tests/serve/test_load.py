@@ -5,6 +5,7 @@ import gc
 import gzip
 import json
 import tracemalloc
+from types import SimpleNamespace
 
 import anyio
 import numpy as np
@@ -13,7 +14,7 @@ import trio
 from fastapi import FastAPI, Request
 
 import aionn
-from aionn.serve import Limits, create_app, error_response, http_status, while_connected
+from aionn.serve import Limits, admission, create_app, error_response, http_status, while_connected
 from tests.serve.helpers import (
     Connection,
     binary_request,
@@ -22,6 +23,7 @@ from tests.serve.helpers import (
     echo_model,
     eventually,
     metric,
+    metric_becomes,
     refusal,
     scaler,
     x_is,
@@ -163,6 +165,57 @@ async def test_slow_and_endless_bodies_and_slow_readers_are_dropped(engine):
     assert await metric(client_of(app), "aionn_http_held_bytes") == 0
     endless = Connection(create_app({"m": model}, limits=Limits(body_bytes=1000)), INFER)
     assert await endless.write(b" " * 600, more=True).write(b" " * 600, more=True).status() == 413
+
+
+async def test_a_body_that_is_only_promised_keeps_nobody_out(engine):
+    app = create_app({"m": await engine.load(scaler(2))})
+    client, length = client_of(app), [(b"content-length", b"%d" % Limits().body_bytes)]
+    stalled = [Connection(app, INFER, length).write(b"{", more=True) for _ in range(10)]
+    await metric_becomes(client, "aionn_http_held_bytes", 10)
+    assert data_of(await client.post(INFER, json=x_is(1))) == [2]
+    for connection in stalled:
+        connection.disconnect()
+        assert await connection.status() == 499
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(admission, "monotonic", lambda: clock.now)
+    return clock
+
+
+@pytest.mark.parametrize("limits", [Limits(requests=3), Limits(held_bytes=80_010)])
+async def test_a_full_server_drops_the_longest_stalled_upload_and_no_more(engine, clock, limits):
+    app = create_app({"m": await engine.load(scaler(2))}, limits=limits)
+    client, spaces = client_of(app), b" " * 20_000
+    moving, trickling, silent = (Connection(app, INFER).write(spaces, more=True) for _ in range(3))
+    await metric_becomes(client, "aionn_http_held_bytes", 60_000)
+    clock.now = 0.9
+    moving.write(spaces, more=True)
+    trickling.write(b" ", more=True)
+    await metric_becomes(client, "aionn_http_held_bytes", 80_001)
+    refusal(await client.post(INFER, json=x_is(1)), 429)
+
+    clock.now = 1.1
+    trickling.write(b" ", more=True)
+    assert data_of(await client.post(INFER, json=x_is(1))) == [2]
+    assert await trickling.status() == 408
+    assert [await connection.write(x_is(1)).status() for connection in (moving, silent)] == [200, 200]
+    assert await metric(client, "aionn_http_held_bytes") == await metric(client, "aionn_http_requests") == 0
+
+
+async def test_a_full_server_drops_a_client_that_does_not_read(engine, clock):
+    app = create_app({"m": await engine.load(scaler(2))}, limits=Limits(held_bytes=1000))
+    client, deaf = client_of(app), Connection(app, INFER)
+    deaf.reads.clear()
+    deaf.write(x_is(*range(50_000)))
+    await metric_becomes(client, "aionn_http_responses_total", 1)
+    refusal(await client.post(INFER, json=x_is(1)), 429)
+    clock.now = 1.1
+    assert data_of(await client.post(INFER, json=x_is(1))) == [2]
+    await deaf.task
+    assert await metric(client, "aionn_http_held_bytes") == await metric(client, "aionn_http_requests") == 0
 
 
 async def test_readiness_waits_for_the_warm_up_and_ends_with_the_model():

@@ -14,9 +14,9 @@ from hypothesis.extra import numpy as arrays
 
 import aionn
 from aionn.serve import Limits, documents
+from aionn.serve.admission import Load, Ticket
 from aionn.serve.body import inflate
 from aionn.serve.datatypes import DTYPES
-from aionn.serve.limits import Load, Ticket
 from aionn.serve.request import parse_request
 from aionn.serve.response import opening, write_response
 
