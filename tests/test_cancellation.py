@@ -4,6 +4,7 @@ import asyncio
 import gc
 import random
 import sys
+import time
 import weakref
 
 import anyio
@@ -15,36 +16,56 @@ from tests.support import fails, models, until
 from tests.support.gate import begin, gated, x
 
 
-async def by_task_cancel(call):
+async def by_task_cancel(call, under_way):
     task = asyncio.create_task(call())
-    await asyncio.sleep(0.03)
+    await until(under_way)
     task.cancel()
     await asyncio.wait([task])
     assert task.cancelled()
 
 
-async def by_asyncio_timeout(call):
-    with pytest.raises(TimeoutError):
-        async with asyncio.timeout(0.03):
+async def by_asyncio_timeout(call, under_way):
+    async def limited():
+        async with limit:
             await call()
 
-
-async def by_wait_for(call):
+    limit = asyncio.timeout(None)
+    task = await begin(limited())
+    await until(under_way)
+    limit.reschedule(0)
     with pytest.raises(TimeoutError):
-        await asyncio.wait_for(call(), 0.03)
+        await task
 
 
-async def by_anyio_scope(call):
-    with anyio.move_on_after(0.03) as scope:
-        await call()
+async def by_wait_for(call, under_way):
+    task = asyncio.create_task(call())
+    await until(under_way)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(task, 0.001)
+
+
+async def by_anyio_scope(call, under_way):
+    async def scoped():
+        with scope:
+            await call()
+
+    scope = anyio.CancelScope()
+    task = await begin(scoped())
+    await until(under_way)
+    scope.cancel()
+    await task
     assert scope.cancelled_caught
 
 
-async def by_anyio_task_group(call):
+async def by_anyio_task_group(call, under_way):
     async with anyio.create_task_group() as group:
         group.start_soon(call)
-        await anyio.sleep(0.03)
+        await until(under_way)
         group.cancel_scope.cancel()
+
+
+def runs(engine, device="cpu"):
+    return engine.stats().devices[device].running
 
 
 @pytest.mark.parametrize(
@@ -53,9 +74,25 @@ async def by_anyio_task_group(call):
 async def test_an_endless_loop_ends_and_frees_the_only_worker(cancel):
     async with aionn.Engine(threads=1) as engine:
         model = await engine.load(models.counter())
-        await cancel(lambda: model.run(models.ENDLESS))
-        await cancel(model.execution(models.ENDLESS).compute)
-        assert (await model(3))["total"] == 3
+        for call in (lambda: model.run(models.ENDLESS), model.execution(models.ENDLESS).compute):
+            await cancel(call, lambda: runs(engine))
+            assert (await model(3))["total"] == 3
+            await until(lambda: not runs(engine))
+
+
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+async def test_a_run_without_a_loop_stops_at_its_next_node(engine, device):
+    products = " ".join(f"v{n + 1} = MatMul(v{n}, v0)" for n in range(200))
+    graph = models.parse(f"g (float[n, n] v0) => (float[n, n] v200) {{ {products} }}")
+    model = await engine.load(graph, devices=[device])
+    task = await begin(model(np.zeros((800, 800), np.float32)))
+    await until(lambda: runs(engine, device))
+    used = time.process_time()
+    await until(lambda: time.process_time() > used + 0.05)
+    task.cancel()
+    await asyncio.wait([task])
+    usage = engine.stats().devices[device]
+    assert (usage.completed, usage.errors) == (0, {aionn.ResultCode.CANCELLED: 1})
 
 
 async def test_a_queued_call_is_dropped_without_waiting_for_the_one_that_runs():
@@ -74,7 +111,7 @@ async def test_cancelling_one_run_leaves_its_neighbour_running():
     async with aionn.Engine(threads=2) as engine:
         model = await engine.load(models.counter())
         neighbour = await begin(model.run(models.ENDLESS))
-        await by_task_cancel(lambda: model.run(models.ENDLESS))
+        await by_task_cancel(lambda: model.run(models.ENDLESS), lambda: runs(engine) == 2)
         assert (await model(3))["total"] == 3
         assert not neighbour.done()
         await model.aclose()

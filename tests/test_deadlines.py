@@ -1,6 +1,7 @@
 """`timeout` and `loop_timeout`."""
 
 import asyncio
+import itertools
 import math
 import threading
 
@@ -8,8 +9,11 @@ import numpy as np
 import pytest
 
 import aionn
+from aionn.testing import FakeDevice
+from tests.plans.support import chain, nonzero
 from tests.support import attempts, fails, models
 from tests.support.gate import begin, gated, x
+from tests.support.tampering import Tampered
 
 MISSED = ("MISSED_DEADLINE_TRANSIENT", "MISSED_DEADLINE_PERSISTENT")
 
@@ -40,11 +44,53 @@ async def test_a_loop_timeout_leaves_a_model_without_loops_alone():
 
 
 async def test_a_run_that_takes_all_its_time_misses_persistently():
-    async with gated() as (_, model):
+    async with gated(stubborn=True) as (gate, model):
+        task = await begin(model.run(x(1), timeout=0.2))
+        await gate.holds()
+        await asyncio.sleep(0.2)  # So long in the driver, however late it got there.
+        gate.fault = RuntimeError("stopped")
+        gate.release()
         with fails("MISSED_DEADLINE_PERSISTENT", match="allow more time") as caught:
-            await model.run(x(1), timeout=0.5)
+            await task
     assert caught.value.persistent
     assert attempts(caught.value.report) == [(0, "gate", "MISSED_DEADLINE_PERSISTENT")]
+
+
+async def test_a_miss_is_judged_by_what_the_model_has_taken_before(engine):
+    npu = FakeDevice("npu")
+    quick, slow = [await engine.load(models.double(), devices=[npu]) for _ in range(2)]
+    for _ in range(5):
+        await quick.run(x(1))
+    npu.delay = 0.03
+    await slow.run(x(1))
+    async with npu.hold():
+        stuck = quick.execution(x(1), timeout=0.1).start_compute()
+        with fails("MISSED_DEADLINE_PERSISTENT"):  # Although it only waited.
+            await slow.run(x(1), timeout=0.01)
+        with fails("MISSED_DEADLINE_TRANSIENT"):  # Although it ran all the time.
+            await stuck
+
+
+async def test_one_deadline_covers_all_retries():
+    faults = itertools.repeat(aionn.ResultCode.OUTPUT_INSUFFICIENT_SIZE)
+    async with aionn.Engine([FakeDevice("npu", faults=faults, delay=0.02)], memory_limit=2**20) as engine:
+        model = await engine.load(nonzero())
+        with fails(*MISSED):  # Each try would be in time, and the eighteenth would be the last.
+            await model.run(x(1), timeout=0.07)
+
+
+async def test_a_step_whose_turn_comes_after_the_deadline_never_starts(engine):
+    def ends_late(run, inputs, context):
+        outputs, expired = run(inputs, context), threading.Event()
+        context.on_cancel(expired.set)
+        expired.wait(20)
+        return outputs
+
+    later = FakeDevice("later", supports={"Abs", "Add"})
+    model = await engine.load(chain(), devices=[Tampered(ends_late, supports={"Neg"}), later])
+    with fails(*MISSED):
+        await model.run(x(1), timeout=0.05)
+    assert later.runs == 0
 
 
 async def test_a_call_that_expires_in_the_queue_misses_transiently_and_never_starts():

@@ -124,7 +124,7 @@ async def test_workers_bound_the_runs_in_progress(engine, options, at_once):
     async with npu.hold():
         calls = asyncio.gather(*(model(X) for _ in range(5)))
         await npu.started(at_once)
-        await asyncio.sleep(0.02)
+        assert model.stats().queued == 5 - at_once
         assert npu.runs == npu.running == at_once
     await calls
     assert npu.runs == 5

@@ -4,7 +4,10 @@ import asyncio
 
 import pytest
 
+import aionn
 from aionn import Priority
+from aionn.testing import FakeDevice
+from tests.plans.support import chain
 from tests.support import fails, models, until
 from tests.support.gate import Gate, begin, gated, x
 
@@ -33,6 +36,21 @@ async def test_models_share_a_queue_and_each_has_its_default_priority(engine):
     assert gate.started == [0, 1, 2, 3]
 
 
+async def test_executions_and_bursts_keep_their_priority():
+    async with gated() as (gate, model), model.burst() as burst:
+        calls = [model.execution(x(0)).start_compute()]
+        await gate.holds()
+        calls += [
+            model.execution(x(4), priority=Priority.LOW).start_compute(),
+            model.execution(x(3)).start_compute(),
+            model.execution(x(1), priority=Priority.HIGH).start_compute_with_dependencies([]),
+            await begin(burst.run(x(2), priority=Priority.HIGH)),
+        ]
+        gate.release()
+        await asyncio.gather(*calls)
+        assert gate.started == [0, 1, 2, 3, 4]
+
+
 async def test_low_priority_is_served_although_urgent_calls_never_let_up():
     async with gated() as (gate, model):
         urgent = [await begin(model.run(x(1), priority=Priority.HIGH)) for _ in range(3)]
@@ -58,6 +76,21 @@ async def test_a_full_queue_refuses_at_once_and_recovers(workers, max_pending):
         for _ in range(50):
             assert (await model.run(x(4)))["y"].item() == 8
         assert -1 not in gate.started
+
+
+async def test_the_full_queue_of_a_later_step_refuses_a_call_before_its_first():
+    first, last = FakeDevice("first", supports={"Neg", "Abs"}), FakeDevice("last", supports={"Add"})
+    async with aionn.Engine([first, last], max_pending=1) as engine:
+        model = await engine.load(chain())
+        async with last.hold():
+            admitted = [model.execution(x(1)).start_compute()]
+            await last.started()
+            admitted.append(model.execution(x(2)).start_compute())
+            await until(lambda: engine.stats().devices["last"].queued)
+            with fails("RESOURCE_EXHAUSTED_TRANSIENT", match="last"):
+                await asyncio.wait_for(model.run(x(3)), 20)
+        assert [outputs["y"] for outputs in await asyncio.gather(*admitted)] == [2, 4]
+    assert first.runs == 2
 
 
 async def test_a_cancelled_or_expired_call_gives_up_its_place():

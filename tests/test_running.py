@@ -1,14 +1,18 @@
 """Loading, calling, executions, reports, and how failures reach the caller."""
 
 import asyncio
+import inspect
 from collections.abc import Mapping
 
 import numpy as np
 import pytest
 
 import aionn
+from aionn.testing import FakeDevice
+from tests.plans.support import chain
 from tests.support import attempts, fails, models
 from tests.support.gate import Gate, begin, gated, x
+from tests.support.tampering import Tampered
 
 LOOKUP = "g (int64[n] i) => (float[n] y) { y = Gather(table, i) }"
 
@@ -19,6 +23,28 @@ async def test_the_default_engine_gives_onnx_runtimes_answer():
     async with await aionn.load(models.mlp()) as model:
         for call in (model(inputs["x"]), model(**inputs), model.run(inputs)):
             np.testing.assert_array_equal((await call)["y"], expected)
+
+
+async def test_the_default_engine_takes_the_options_of_load(tmp_path):
+    npu = FakeDevice("default-npu", supports={"Abs"}, faults=[aionn.ResultCode.OP_FAILED])
+    options = {"devices": [npu], "fallback": True, "batch": True, "cache_dir": tmp_path}
+    async with await aionn.load(chain(), **options) as model, await aionn.load(chain()) as other:
+        assert (await model([1])).report.fell_back
+        assert (model.batching.enabled, other.batching.enabled) == (True, False)
+        assert model.engine is other.engine
+    assert list(tmp_path.iterdir())
+
+
+def test_the_defaults_are_those_of_the_manual():
+    loading = {"devices": None, "fallback": None, "batch": None, "priority": aionn.Priority.MEDIUM}
+    for function, defaults in [
+        (aionn.load, loading),
+        (aionn.Engine.load, loading),
+        (aionn.Engine, {"devices": (), "threads": None, "max_pending": 16384}),
+        (aionn.Batching, {"max_size": 64, "pad": None, "verify": True}),
+    ]:
+        parameters = inspect.signature(function).parameters
+        assert {name: parameters[name].default for name in defaults} == defaults
 
 
 async def test_a_model_describes_itself(engine):
@@ -64,6 +90,30 @@ async def test_a_simple_plan_makes_one_attempt_and_reports_its_times():
     assert min(ran.driver_time, waited.queued_time) >= 0.02
     assert ran.device_time == 0.25
     assert waited.total_time >= waited.queued_time + waited.driver_time
+
+
+async def test_every_way_to_run_reports_its_times(engine):
+    model = await engine.load(models.double())
+    execution = model.execution(x(1))
+    results = [await execution.start_compute(), await execution.start_compute_with_dependencies([])]
+    async with model.burst() as burst, asyncio.timeout(20):
+        while not results[-1].report.inline:
+            results.append(await burst.run(x(1)))
+    for report in (outputs.report for outputs in results):
+        assert 0 < report.driver_time <= report.total_time
+        assert 0 <= report.queued_time < report.total_time
+        assert report.device_time is None
+
+
+async def test_a_reports_times_add_up_over_its_attempts(engine):
+    def timed(run, inputs, context):
+        context.device_time = 0.25
+        return run(inputs, context)
+
+    device = Tampered(timed, supports={"Neg", "Add"}, delay=0.01)
+    report = (await (await engine.load(chain(), devices=[device, "cpu"]))([1])).report
+    assert (len(report.attempts), report.device_time) == (3, 0.5)
+    assert 0.018 <= report.driver_time <= report.total_time
 
 
 async def test_an_execution_reads_its_inputs_anew_each_time(engine):
@@ -137,12 +187,6 @@ def test_a_wrong_engine_option_is_named(options):
         aionn.Engine(**options)
 
 
-@pytest.mark.parametrize("fallback", [None, True])
-async def test_an_unknown_device_is_unavailable(engine, fallback):
-    with fails("UNAVAILABLE_DEVICE", match="cpu"):
-        await engine.load(models.double(), devices=["cpuu"], fallback=fallback)
-
-
 async def test_a_device_that_cannot_start_is_unavailable_and_is_tried_again(engine):
     class Unplugged(Gate):
         def open(self):
@@ -186,8 +230,8 @@ async def test_data_that_the_cpu_refuses_fails_that_call_alone(engine):
         assert attempts(refused.report) == [(0, "cpu", "BAD_DATA")]
 
 
-async def test_an_allocation_that_fails_is_out_of_memory(engine):
-    model = await engine.load(models.parse("g (int64[1] n) => (float[m] y) { y = ConstantOfShape(n) }"))
-    with fails("OUT_OF_MEMORY"):
-        await model([2**56])
-    assert (await model([2]))["y"].tolist() == [0, 0]
+async def test_the_runtimes_refusal_of_a_model_becomes_the_cause(engine):
+    graph = models.parse("g (float x, int64 n) => (float y) { y = Add(x, n) }")
+    with fails("BAD_DATA", match="Add") as caught:
+        await engine.load(graph)
+    assert type(caught.value.__cause__).__module__.startswith("onnxruntime")

@@ -11,7 +11,7 @@ import pytest
 import aionn
 from aionn import ResultCode
 from aionn.testing import FakeDevice
-from tests.plans.support import CHAIN_Y, OK, SMALL, X, chain, devices_of, nonzero
+from tests.plans.support import CHAIN_Y, OK, SMALL, TOO_MANY, X, chain, filler, nonzero
 from tests.support import attempts, fails, models
 from tests.support.gate import begin, gated, x
 
@@ -66,6 +66,11 @@ async def test_names_are_checked_at_once_and_values_after_the_fence(engine):
     fence.set()
     with fails("BAD_DATA"):
         await event
+    fence = aionn.Event()
+    event = after(model, [fence], {"x": value})
+    value[0] = 7
+    fence.set()
+    assert (await event)["y"].tolist() == [-7]
 
 
 async def test_an_execution_runs_once_at_a_time():
@@ -177,15 +182,22 @@ async def test_a_waiting_execution_neither_fills_the_queue_nor_is_refused_by_it(
         assert [outputs["y"][0] for outputs in results] == [18, 18, 0, 2, 4, 6, 8]
 
 
-async def test_a_compound_plan_is_fenced():
-    async with aionn.Engine([FakeDevice("npu", supports={"Abs"})]) as engine:
+async def test_a_compound_plan_is_fenced_step_by_step_and_ends_with_its_last():
+    first, last = FakeDevice("first", supports={"Neg"}), FakeDevice("last", supports={"Add"})
+    async with aionn.Engine([first, last]) as engine:
         model, fence = await engine.load(chain()), aionn.Event()
         event = after(model, [fence])
-        fence.set()
+        async with last.hold():
+            async with first.hold():
+                fence.set()
+                await first.started()
+                assert last.runs == 0
+            await last.started()
+            assert not event.done()
         outputs = await event
     assert outputs["y"].tolist() == CHAIN_Y
     assert outputs.report.fenced
-    assert attempts(outputs.report) == [(0, "cpu", OK), (1, "npu", OK), (2, "cpu", OK)]
+    assert attempts(outputs.report) == [(0, "first", OK), (1, "cpu", OK), (2, "last", OK)]
 
 
 async def test_a_plan_with_dynamic_temporaries_waits_and_then_runs_unfenced_with_retries():
@@ -193,8 +205,9 @@ async def test_a_plan_with_dynamic_temporaries_waits_and_then_runs_unfenced_with
     async with aionn.Engine([npu]) as engine:
         model, fence, value = await engine.load(nonzero()), aionn.Event(), np.zeros(3, np.float32)
         event = after(model, [fence], {"x": value})
+        await model(value)  # It would come second in the device's queue if the other had not waited.
+        assert npu.runs == 1
         value[1:] = 1
-        assert npu.runs == 0
         fence.set()
         outputs = await event
     assert outputs["y"].tolist() == [[-1, -2]]
@@ -237,26 +250,26 @@ async def test_without_fallback_a_failed_step_is_the_error_and_the_next_ones_cau
 
 
 async def test_a_simple_plan_on_the_cpu_fails_after_one_attempt(engine):
-    model = await engine.load(models.parse("g (int64 i) => (float y) { y = Gather(t, i) }", t=X))
-    assert devices_of(model) == ["cpu"]
-    with fails("BAD_DATA") as raised:
-        await after(model, [], {"i": 9})
-    assert attempts(raised.value.report) == [(0, "cpu", "BAD_DATA")]
+    with fails("OUT_OF_MEMORY") as raised:
+        await after(await engine.load(filler()), [], TOO_MANY)
+    assert attempts(raised.value.report) == [(0, "cpu", "OUT_OF_MEMORY")]
 
 
 MISSED = ("MISSED_DEADLINE_TRANSIENT", "MISSED_DEADLINE_PERSISTENT")
 
 
-async def test_timeout_covers_the_wait_but_timeout_after_fence_does_not():
+async def test_timeout_covers_the_wait_but_timeout_after_fence_counts_from_the_last_signal():
     async with gated() as (gate, model):
-        fence = aionn.Event()
-        patient = after(model, [fence], x(1), timeout_after_fence=0.001)
+        first, last = aionn.Event(), aionn.Event()
+        patient = after(model, [first, last], x(1), timeout_after_fence=0.02)
+        first.set()
         with fails("MISSED_DEADLINE_TRANSIENT"):
-            await after(model, [fence], x(2), timeout=0.05, timeout_after_fence=60)
+            await after(model, [last], x(2), timeout=0.05, timeout_after_fence=60)
         assert not patient.done()
-        fence.set()
-        with fails(*MISSED):
+        last.set()
+        with fails(*MISSED) as raised:
             await patient
+        assert raised.value.report.total_time >= 0.05 + 0.02
         assert 2 not in gate.started
 
 

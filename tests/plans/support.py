@@ -22,6 +22,16 @@ def nonzero():
     return models.parse("g (float[n] x) => (int64[1, k] y) { where = NonZero(x)  y = Neg(where) }")
 
 
+def filler():
+    """Runs out of memory on `TOO_MANY`: a failure of the CPU that is not the caller's bad data."""
+    return models.parse("""g (int64[1] n) => (float y) {
+        size = Abs(n)  zeros = ConstantOfShape(size)  y = ReduceSum<keepdims = 0>(zeros)
+    }""")
+
+
+TOO_MANY = {"n": np.array([2**56])}
+
+
 def floats(*values):
     return np.array(values, np.float32)
 

@@ -1,6 +1,5 @@
 """Where nodes go, and what `load` does when they cannot go there."""
 
-import numpy as np
 import pytest
 
 import aionn
@@ -72,12 +71,12 @@ async def test_an_op_that_nothing_supports_is_named(engine):
 @pytest.mark.parametrize("supports", [None, {"Abs"}])
 async def test_a_failed_prepare_puts_the_whole_model_on_the_cpu(supports, caplog):
     npu = FakeDevice("npu", supports=supports, prepare_fault=ResultCode.OUT_OF_MEMORY)
-    async with aionn.Engine([npu]) as engine:
+    async with aionn.Engine([npu, FakeDevice("sound", supports={"Neg"})]) as engine:
         model = await engine.load(chain())
         assert devices_of(model) == ["cpu"]
         assert (await model(X))["y"].tolist() == CHAIN_Y
         assert "npu" in caplog.text
-        with fails("OUT_OF_MEMORY", match="npu"):
+        with fails("OUT_OF_MEMORY", match=r"'npu'.*\(Abs\).*told to fail"):
             await engine.load(chain(), fallback=False)
         with fails("OUT_OF_MEMORY", match="npu"):
             await engine.load(chain(), devices=[npu, "cpu"])
@@ -95,14 +94,21 @@ async def test_a_driver_that_raises_when_asked_about_a_node_costs_only_its_place
 
 @pytest.mark.parametrize("fallback", [None, False, True])
 async def test_an_unknown_device_is_unavailable_whatever_fallback_says(engine, fallback):
-    with fails("UNAVAILABLE_DEVICE", match="teapot"):
+    with fails("UNAVAILABLE_DEVICE", match=r"teapot.*\bcpu"):
         await engine.load(chain(), devices=["cpu", "teapot"], fallback=fallback)
 
 
-async def test_a_step_too_small_for_its_hand_off_stays_on_the_cpu():
-    npu = FakeDevice("npu", supports={"Abs"})
-    npu.handoff_seconds = 0.01
-    async with aionn.Engine([npu]) as engine:
-        model = await engine.load(chain())
-        assert devices_of(model) == ["cpu"]
-        np.testing.assert_array_equal((await model(X))["y"], CHAIN_Y)
+async def test_an_engine_with_an_unknown_candidate_does_not_go_on_without_it():
+    with fails("UNAVAILABLE_DEVICE", match="teapot"):
+        async with aionn.Engine(["teapot"]):
+            pass
+    engine = aionn.Engine(["teapot"])
+    with fails("UNAVAILABLE_DEVICE", match="teapot"):
+        await engine.load(chain())
+    await engine.aclose()
+
+
+async def test_a_device_list_leaves_the_engines_candidates_out():
+    async with aionn.Engine([FakeDevice("candidate")]) as engine:
+        model = await engine.load(chain(), devices=[FakeDevice("listed", supports={"Abs"})], fallback=True)
+        assert devices_of(model) == ["cpu", "listed", "cpu"]

@@ -1,6 +1,7 @@
 """If, Loop and Scan: inside one device, or interpreted by the engine."""
 
 import asyncio
+import math
 import time
 
 import numpy as np
@@ -8,9 +9,10 @@ import pytest
 
 import aionn
 from aionn import ResultCode
+from aionn.execution import control
 from aionn.testing import FakeDevice
 from tests.plans.support import OK, SMALL, X, assert_matches_ort, devices_of, floats
-from tests.support import attempts, fails, models
+from tests.support import attempts, fails, models, until
 
 IF = """g (bool c, float[n] x) => (float[n] y) {
     outer = Abs(x)
@@ -165,27 +167,32 @@ async def test_a_value_of_unknown_size_at_a_construct_leaves_the_other_steps_on_
             assert not outputs.report.fell_back
 
 
-@pytest.fixture
-async def interpreted(engine):
-    return await engine.load(models.counter(), devices=[FakeDevice("npu", supports={"Add"})], fallback=True)
-
-
-@pytest.mark.parametrize(("loop_timeout", "at_least"), [(None, 2), (0.05, 0.05), (2.3, 2.3)])
-async def test_an_interpreted_loop_ends_at_its_timeout_without_fallback(interpreted, loop_timeout, at_least):
-    began = time.perf_counter()
-    with fails("MISSED_DEADLINE_TRANSIENT", match="loop_timeout") as caught:
-        await interpreted.run(models.ENDLESS, loop_timeout=loop_timeout)
-    assert time.perf_counter() - began >= at_least
+async def test_only_an_interpreted_loop_has_a_limit_of_two_seconds_by_default(engine):
+    whole, body = FakeDevice("whole"), FakeDevice("body", supports={"Add"}, workers=2)
+    inside, interpreted = [
+        await engine.load(models.counter(), devices=[device], fallback=True) for device in (whole, body)
+    ]
+    async with whole.hold(), body.hold():
+        unlimited = [
+            inside.execution({"n": 3}).start_compute(),
+            interpreted.execution({"n": 3}, loop_timeout=math.inf).start_compute(),
+        ]
+        await asyncio.gather(whole.started(), body.started())
+        with fails("MISSED_DEADLINE_TRANSIENT", match="than 2 s.*loop_timeout") as caught:
+            await interpreted(3)
+    assert caught.value.report.total_time >= 2
     assert not caught.value.report.fell_back
-    assert (await interpreted(np.array(3)))["total"] == 3
+    assert [outputs["total"] for outputs in await asyncio.gather(*unlimited)] == [3, 3]
+    assert (await interpreted(3))["total"] == 3
 
 
-async def test_the_loop_timeout_also_ends_an_iteration_that_is_stuck(engine):
-    npu = FakeDevice("npu", supports={"Add"})
-    model = await engine.load(models.counter(), devices=[npu], fallback=True)
-    async with npu.hold():
-        with fails("MISSED_DEADLINE_TRANSIENT", match="loop_timeout"):
-            await asyncio.wait_for(model.run({"n": np.array(3)}, loop_timeout=0.05), 10)
+async def test_a_loop_timeout_has_no_upper_limit(engine, monkeypatch):
+    # The loop seems to have begun an hour ago.
+    monkeypatch.setattr(control, "perf_counter", lambda: time.perf_counter() - 3600)
+    model = await engine.load(models.counter(), devices=[FakeDevice("npu", supports={"Add"})], fallback=True)
+    with fails("MISSED_DEADLINE_TRANSIENT", match="loop_timeout") as caught:
+        await model.run(models.ENDLESS, loop_timeout=3600.05)
+    assert caught.value.report.total_time >= 0.049
 
 
 @pytest.mark.parametrize("supports", [None, {"Add"}], ids=["inside", "interpreted"])
@@ -213,7 +220,7 @@ async def test_a_loop_whose_body_has_no_work_still_ends_and_leaves_the_event_loo
     model = await engine.load(graph, devices=[FakeDevice("npu", supports=all_but_control_flow)])
     assert (await model(np.array(3), X))["y"].tolist() == X.tolist()
     call = asyncio.create_task(model.run({"n": np.array(2**62), "x": X}, loop_timeout=10))
-    await asyncio.sleep(0.01)
+    await until(lambda: engine.in_flight)
     assert not call.done()
     call.cancel()
     await asyncio.wait([call])

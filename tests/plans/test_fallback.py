@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import sys
 
 import numpy as np
 import pytest
@@ -10,9 +11,11 @@ import structlog.testing
 
 import aionn
 from aionn import ResultCode
+from aionn.execution import health
 from aionn.testing import FakeDevice
-from tests.plans.support import CHAIN_Y, OK, SMALL, X, chain, floats, nonzero
+from tests.plans.support import CHAIN_Y, OK, SMALL, TOO_MANY, X, chain, filler, floats, nonzero
 from tests.support import attempts, fails, models, until
+from tests.support.tampering import Tampered
 
 FAILED = "OP_FAILED"
 ALWAYS = ResultCode.OP_FAILED
@@ -65,6 +68,20 @@ async def test_a_callers_small_buffer_wins_over_a_temporary_that_could_grow(engi
     assert attempts(caught.value.report) == [(0, "npu", SMALL)]
 
 
+@pytest.mark.parametrize("faults", [[], [ALWAYS]], ids=["on its device", "in its fallback"])
+async def test_a_small_buffer_ends_the_plan_there_with_the_shapes_known_so_far(engine, faults):
+    graph = models.parse("""g (float[n] x) => (float[n] early, int64[1, k] y, int64[1, k] late) {
+        early = Abs(x)  y = NonZero(early)  late = Neg(y)
+    }""")
+    npu, last = FakeDevice("npu", supports={"NonZero"}, faults=faults), FakeDevice("last", supports={"Neg"})
+    model = await engine.load(graph, devices=[npu, last], fallback=True)
+    with fails(SMALL) as caught:
+        await model.run({"x": X}, {"y": np.zeros((1, 1), np.int64)})
+    assert caught.value.shapes == {"early": (3,), "y": (1, 2)}
+    tried = [(1, "npu", FAILED), (1, "cpu", SMALL)] if faults else [(1, "npu", SMALL)]
+    assert attempts(caught.value.report) == [(0, "cpu", OK), *tried]
+
+
 async def test_insufficient_size_with_nothing_to_learn_fails_at_once(model, npu):
     npu.faults = itertools.repeat(ResultCode.OUTPUT_INSUFFICIENT_SIZE)
     with fails(FAILED):
@@ -98,6 +115,19 @@ async def test_an_error_on_the_cpu_runs_the_whole_model_once_more(engine, npu, f
     assert {attempt.step for attempt in report.attempts[2:]} == {None}
     assert report.fell_back
     assert (len(calls), npu.runs) == (2, 1)
+
+
+async def test_a_partial_fallback_that_fails_too_is_followed_by_one_full_fallback(engine):
+    npu = FakeDevice("npu", supports={"ConstantOfShape", "ReduceSum"}, faults=[ALWAYS])
+    model = await engine.load(filler(), devices=[npu], fallback=True)
+    with fails("OUT_OF_MEMORY") as caught:
+        await model.run(TOO_MANY)
+    assert attempts(caught.value.report) == [
+        (0, "cpu", OK),
+        (1, "npu", FAILED),
+        (1, "cpu", "OUT_OF_MEMORY"),
+        (None, "cpu", "OUT_OF_MEMORY"),
+    ]
 
 
 @pytest.mark.parametrize("fallback", [True, False])
@@ -146,13 +176,12 @@ async def test_a_device_is_not_blamed_for_data_that_the_cpu_refuses_too():
         assert attempts((await model(np.array([1]))).report) == [(0, "npu", OK), (1, "cpu", OK)]
 
 
-async def test_an_expired_deadline_never_falls_back(model, npu):
-    npu.faults = [ALWAYS]
+async def test_an_expired_deadline_never_falls_back(model, npu, caplog):
     async with npu.hold():
         with fails("MISSED_DEADLINE_TRANSIENT", "MISSED_DEADLINE_PERSISTENT") as caught:
-            await model.run({"x": X}, timeout=0.3)
+            await model.run({"x": X}, timeout=0.1)
     assert not caught.value.report.fell_back
-    assert (1, "cpu", OK) not in attempts(caught.value.report)
+    assert "fallback" not in caplog.text
 
 
 async def test_a_cancellation_never_falls_back(engine, npu, caplog):
@@ -187,12 +216,9 @@ async def test_a_predicted_miss_with_time_left_falls_back(model, npu, code):
 
 async def test_fallback_is_logged(model, npu):
     npu.faults = [None, ResultCode.OUT_OF_MEMORY]
-    try:
-        with structlog.testing.capture_logs() as events:
-            await model(X)
-            await model(X)
-    finally:
-        structlog.reset_defaults()
+    with structlog.testing.capture_logs() as events:
+        await model(X)
+        await model(X)
     (warning,) = [event for event in events if event["log_level"] == "warning"]
     assert warning["event"] == "fallback"
     assert {"npu", "OUT_OF_MEMORY"} <= {str(value) for value in warning.values()}
@@ -254,27 +280,32 @@ async def test_a_success_clears_the_count_of_failures(npu):
         assert [await route(model) for _ in range(9)] == [FELL_BACK, FELL_BACK, HEALTHY] * 3
 
 
-async def test_a_rested_device_is_probed_until_it_works_again(npu):
+@pytest.fixture
+def pass_time(monkeypatch):
+    """Stops the clock that rests go by, and gives a function that moves it on."""
+    passed = []
+    monkeypatch.setattr(health, "perf_counter", lambda: sum(passed))
+    return passed.append
+
+
+async def test_a_rested_device_is_probed_ever_more_rarely_until_it_works_again(model, npu, pass_time):
     npu.faults = [ALWAYS] * 5
-    async with aionn.Engine([npu], rest_seconds=0.05) as engine:
-        model = await engine.load(chain())
-        routes = []
-        async with asyncio.timeout(20):
-            while HEALTHY not in routes:
-                routes.append(await route(model))
-                await asyncio.sleep(0.002)
-        assert routes.count(FELL_BACK) == 5
-        assert RESTED in routes
-        assert [await route(model) for _ in range(3)] == [HEALTHY] * 3
+    assert [await route(model) for _ in range(3)] == [FELL_BACK] * 3
+    for rest, probe in [(1, FELL_BACK), (2, FELL_BACK), (4, HEALTHY)]:
+        pass_time(rest - 0.25)
+        assert await route(model) == RESTED
+        pass_time(0.25)
+        assert await route(model) == probe
+    assert [await route(model) for _ in range(3)] == [HEALTHY] * 3
 
 
-async def test_only_one_call_at_a_time_probes_a_rested_device():
+async def test_only_one_call_at_a_time_probes_a_rested_device(pass_time):
     npu = FakeDevice("npu", supports={"Abs"}, faults=[ALWAYS] * 3, workers=4)
-    async with aionn.Engine([npu], rest_seconds=0.01) as engine:
+    async with aionn.Engine([npu]) as engine:
         model = await engine.load(chain())
         for _ in range(3):
             await route(model)
-        await asyncio.sleep(0.05)
+        pass_time(1)
         async with npu.hold():
             calls = [asyncio.create_task(route(model)) for _ in range(4)]
             await until(lambda: sum(call.done() for call in calls) == 3)
@@ -288,6 +319,23 @@ async def test_without_fallback_a_device_is_never_rested(engine, npu):
         with fails(FAILED):
             await model(X)
     assert await route(model) == HEALTHY
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a Unix, for the child process")
+async def test_after_a_remote_device_dies_no_step_of_that_model_falls_back_in_this_process(engine, npu):
+    remote = Tampered(lambda run, *arguments: run(*arguments), supports={"Neg"}, remote=True)
+    killer, other = [await engine.load(chain(), devices=[remote, npu], fallback=True) for _ in range(2)]
+
+    async def devices_tried(model, remote_fault, npu_fault):
+        remote.faults, npu.faults = [remote_fault], [npu_fault]
+        outputs = await model(X)
+        assert outputs["y"].tolist() == CHAIN_Y
+        return [attempt.device for attempt in outputs.report.attempts[:-1]]
+
+    assert await devices_tried(killer, ALWAYS, ALWAYS) == ["tampered", "cpu", "npu", "cpu"]
+    assert await devices_tried(killer, ResultCode.DEAD_OBJECT, None) == ["tampered", "isolated:cpu", "npu"]
+    assert await devices_tried(killer, None, ALWAYS) == ["tampered", "npu", "isolated:cpu"]
+    assert await devices_tried(other, None, ALWAYS) == ["tampered", "npu", "cpu"]
 
 
 def fork():

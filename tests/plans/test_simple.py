@@ -6,8 +6,8 @@ import pytest
 import aionn
 from aionn import ResultCode
 from aionn.testing import FakeDevice
-from tests.plans.support import CHAIN_Y, OK, SMALL, X, chain, floats, nonzero
-from tests.support import attempts, fails, models
+from tests.plans.support import CHAIN_Y, OK, SMALL, TOO_MANY, X, chain, filler, floats, nonzero
+from tests.support import attempts, fails
 
 
 async def test_an_output_that_the_input_shapes_determine_never_needs_a_retry(engine):
@@ -64,9 +64,18 @@ async def test_a_fault_reaches_the_caller_when_fallback_is_off(engine):
 
 
 async def test_the_cpus_answer_to_a_fallback_is_final():
-    graph = models.parse("g (int64[n] i) => (float[n] y) { y = Gather(w, i) }", w=floats(1, 2))
     async with aionn.Engine([FakeDevice("npu", faults=[ResultCode.OP_FAILED])]) as engine:
-        model = await engine.load(graph)
-        with fails("BAD_DATA") as caught:
-            await model(np.array([5]))
-    assert attempts(caught.value.report) == [(0, "npu", "OP_FAILED"), (None, "cpu", "BAD_DATA")]
+        model = await engine.load(filler())
+        with fails("OUT_OF_MEMORY") as caught:
+            await model.run(TOO_MANY)
+    assert attempts(caught.value.report) == [(0, "npu", "OP_FAILED"), (None, "cpu", "OUT_OF_MEMORY")]
+
+
+@pytest.mark.parametrize("host", ["cpu", "reference"])
+async def test_a_failure_on_the_cpu_is_final_although_fallback_is_on(engine, host):
+    model = await engine.load(filler(), devices=[host], fallback=True)
+    with fails("OUT_OF_MEMORY") as caught:
+        await model.run(TOO_MANY)
+    assert attempts(caught.value.report) == [(0, host, "OUT_OF_MEMORY")]
+    assert not caught.value.report.fell_back
+    assert (await model([2]))["y"] == 0
