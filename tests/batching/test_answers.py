@@ -6,6 +6,7 @@ import pytest
 import aionn
 from aionn import Batching
 from tests.batching.support import DOUBLE, Recorder, assert_as_alone, rows, sizes, together
+from tests.graph.sharing import build
 from tests.support import models
 
 COUPLED = {
@@ -48,6 +49,51 @@ async def test_an_output_without_a_batch_axis(engine, source):
     results = await together(engine, model, calls)
     assert sizes(results) == [1, 1]
     assert_as_alone(source, calls, results)
+
+
+@pytest.mark.parametrize(
+    ("culprit", "opset", "body"),
+    [
+        ("Resize", 21, 'y = Resize<mode = "linear">(x, , s1_1_2)'),
+        ("BatchNormalization", 11, "v = Abs(w2) y, a, b, c, d = BatchNormalization(x, w2, w2, w2, v)"),
+        (
+            "GatherElements",
+            21,
+            """a = Reshape(x, vm1_4) f = Flatten(x) i = ArgMax<axis = 1>(f)
+            y = GatherElements<axis = 1>(a, i)""",
+        ),
+    ],
+)
+async def test_a_node_that_reaches_other_rows_unobviously(engine, culprit, opset, body):
+    source = build("float[n, k, 4] x", body, opset=opset)
+    model = await engine.load(source, batch=True)
+    assert culprit in model.batching.reason
+    calls = [{"x": np.full((1, 2, 4), value, np.float32)} for value in (1, np.nan)]
+    assert_as_alone(source, calls, await together(engine, model, calls))
+
+
+@pytest.mark.parametrize(
+    ("output", "last", "size"),
+    [
+        ("float[2, ?] y", "Transpose(a)", 2),
+        ("float[1, 2] y", "Neg(a)", 1),
+        ("float y", "ReduceMean<keepdims = 0>(a)", 1),
+    ],
+)
+async def test_on_the_users_word_nobody_gets_the_whole_batch(engine, output, last, size):
+    source = build("float[n, 2] x", f"e = SequenceConstruct(x) a = SequenceAt(e, i0) y = {last}", output)
+    model = await engine.load(source, batch=Batching(verify=False))
+    calls = [rows(1), rows(2)]
+    results = await together(engine, model, calls)
+    assert sizes(results) == [size] * 2
+    assert_as_alone(source, calls, results)
+
+
+async def test_shared_inputs_of_the_same_bytes_and_another_type_stay_apart(engine):
+    source = build("float[n, 2] x, scale", "c = Cast<to = 1>(scale) y = Mul(x, c)")
+    model, one = await engine.load(source, batch=Batching(verify=False)), np.ones(1, np.float32)
+    results = await together(engine, model, [rows(1) | {"scale": each} for each in (one, one.view(np.int32))])
+    assert [result["y"][0, 0] for result in results] == [1, 0x3F800000]
 
 
 async def test_quantized_minilm_scales_by_its_whole_batch(engine):

@@ -1,9 +1,11 @@
 """Calls of near lengths are padded together, and each gets outputs of its own length."""
 
 import numpy as np
+import pytest
 
 from aionn import Batching
 from tests.batching.support import DOUBLE, Recorder, assert_as_alone, rows, sizes, together
+from tests.graph.sharing import build
 from tests.support import models
 
 TEXT = Batching(pad={"input_ids": 0, "attention_mask": 0, "token_type_ids": 0})
@@ -76,6 +78,16 @@ async def test_padding_that_would_leak_is_left_out_and_equal_lengths_still_batch
     calls = [rows(1, 1, 2), rows(2, 1, 3), rows(3, 1, 2)]
     results = await together(engine, model, calls)
     assert sizes(results) == [2, 1, 2]
+    assert_as_alone(source, calls, results)
+
+
+@pytest.mark.parametrize(("output", "size"), [("float[n, w] y", 2), ("float[?, ?] y", 1), ("y", 1)])
+async def test_on_the_users_word_only_outputs_that_can_be_trimmed_are_padded(engine, output, size):
+    source = build("float[n, w] x", "e = SequenceConstruct(x) y = SequenceAt(e, i0)", output)
+    model = await engine.load(source, batch=Batching(pad={"x": 0}, verify=False))
+    calls = [rows(1, 1, 2), rows(2, 1, 3)]
+    results = await together(engine, model, calls)
+    assert sizes(results) == [size] * 2
     assert_as_alone(source, calls, results)
 
 

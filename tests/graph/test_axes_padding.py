@@ -94,6 +94,8 @@ def test_attention_op(mask):
         ("y = ReduceSum(h, v1)", "what the padding holds"),
         ("a = Mul(h, m) y = ReduceMean(a, v1)", "what the padding holds"),
         ("a = Div(h, x) b = Mul(a, m) y = ReduceSum(b, v1)", "what the padding holds"),
+        ("a = LayerNormalization<epsilon = 0.0>(x, w4) y = MatMul(r, a)", "what the padding holds"),
+        ("c = Cast<to = 9>(m) a = Where(c, h, fm10000) y = ReduceMax(a, v1)", "the data may exceed"),
         ("a = Sqrt(h) y = MatMul(r, a)", "what the padding holds"),
         (f"{SCORES} y = Softmax(c)", "what the padding holds"),
         (f"{SCORES} a = Mul(c, r) y = Softmax(a)", "what the padding holds"),
@@ -138,6 +140,13 @@ def test_the_fill_decides():
     assert follow(build("float[n, s] x", "y = ReduceSum(x, v1)"), {"x": np.nan}).refusal
 
 
+@pytest.mark.parametrize(("op", "fill", "limit"), [("Min", 50256, 2**63 - 1), ("Max", -9999, -(2**63))])
+def test_only_the_limit_of_an_integer_type_is_beyond_its_data(op, fill, limit):
+    model = build("int64[n, s] x", f"y = Reduce{op}(x, v1)")
+    assert "what the padding holds" in follow(model, {"x": fill}).refusal
+    assert check(model, {"x": limit}).masks == ()
+
+
 def test_a_mask_made_from_the_ids_needs_only_an_id_that_is_not_the_fill():
     model = build(
         "int64[n, s] x", "h = Gather(w9, x) e = Equal(x, i7) a = Where(e, lowest, h) y = Softmax(a)"
@@ -151,12 +160,9 @@ def test_a_mask_made_from_the_ids_needs_only_an_id_that_is_not_the_fill():
     [
         ("float[n, s] x, float[n, s] z", {"x": 0}, "'z' has the same length as the padded inputs. Add it"),
         ("float[?, ?] x, float[?, ?] z", {"x": 0}, "add 'z' to the padded inputs"),
-        ("float[n, s] x, float[n, s] z", {"x": 0, "zz": 0}, "no input 'zz'"),
         ("float[n, s] x, float[n, 1] z", {"x": 0, "z": 0}, "'z' has no axis of varying size"),
         ("float[n, s] x, float[1, s] z", {"x": 0, "z": 0}, "'z' is shared"),
         ("float[n, s, s] x, float z", {"x": 0}, "two axes"),
-        ("int8[n, s] x, int8[n, s] z", {"x": 0, "z": 300}, "cannot hold 300"),
-        ("float[n, s] x, float[n, s] z", {}, "No input"),
     ],
 )
 def test_fills_that_do_not_suit_the_inputs(inputs, fills, reason):

@@ -103,6 +103,7 @@ def check(model, **options):
             0,
         ),
         (IMAGE, "a = InstanceNormalization(x, w2, w2) y = Resize(a, , s1_1_2_2)", 0),
+        (IMAGE, 'y = Resize<mode = "linear">(x, , s1_1_2_2)', 0),
         (IMAGE, "d = Shape<end = 2>(x) t = Concat<axis = 0>(d, v9_9) y = Resize(x, , , t)", 0),
         ("int64[n, s] x", "a = Gather(w9x4, x) y = ReduceMean(a, v1)", 0),
         ("float[?, 4] x, float[other, 4] z", "y = Add(x, z)", 0),

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 from aionn import graph as graphs
 from aionn import log
-from aionn.devices.cpu_support import max_opsets
 from aionn.execution.batching.layout import Layout
 from aionn.execution.batching.settings import Batching, BatchingStatus, check_fills
 from aionn.graph import Graph, axes
@@ -31,17 +30,17 @@ class Guard:
         self._batches = {False: 0, True: 0}
         self._next_check = {False: 0, True: 0}
         fills = check_fills(graph, settings.pad or {})
-        analysis = graphs.analyse(graph, max_opsets=max_opsets())
+        analysis = graphs.analyse(graph)
         rows, padding = axes.follow_rows(analysis), None
         if custom_ops and settings.verify:
             self.give_up("what a Python op does with its rows cannot be told", context, padding_only=False)
-        elif not self._allows(rows) or not rows.inputs or rows.output_axes.keys() != graph.outputs.keys():
-            self.give_up(rows.refusal or "no input has a batch axis", context, padding_only=False)
+        elif reason := self._objection(rows):
+            self.give_up(reason, context, padding_only=False)
         elif fills:
             padding = axes.follow_padding(analysis, rows, fills)
             self.status = BatchingStatus(enabled=True, padding=True)
-            if not self._allows(padding) or not padding.input_axes:
-                self.give_up(padding.refusal or "no input has a length to pad", context, padding_only=True)
+            if reason := self._objection(padding):
+                self.give_up(reason, context, padding_only=True)
                 padding = None
         self.layout = Layout(rows, padding, fills)
 
@@ -62,5 +61,5 @@ class Guard:
     def passed(self, padded: bool) -> None:
         self._next_check[padded] = _GAP_FACTOR * self._batches[padded]
 
-    def _allows(self, rule: axes.RowRule | axes.PadRule) -> bool:
-        return rule.refusal is None or not (rule.certain or self.settings.verify)
+    def _objection(self, rule: axes.RowRule | axes.PadRule) -> str | None:
+        return rule.refusal if rule.certain or self.settings.verify else None

@@ -116,7 +116,7 @@ class Layout:
 
 def _identity(value: Any) -> Hashable:
     if type(value) is np.ndarray and value.nbytes <= _COMPARED_BYTES:
-        return value.shape, tuple(value.flat) if value.dtype.hasobject else value.tobytes()
+        return value.dtype, value.shape, tuple(value.flat) if value.dtype.hasobject else value.tobytes()
     return id(value)
 
 

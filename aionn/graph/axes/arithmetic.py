@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 
+import numpy as np
+
 from aionn.graph.axes import contents
 from aionn.graph.axes.contents import ANYTHING, NOT_NEGATIVE, ORDINARY, UNIT, ZERO, Content, calculate
 from aionn.graph.axes.rules import Refusal
@@ -39,6 +41,9 @@ ArgMax ArgMin ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMea
 ReduceSum ReduceSumSquare
 """
 _IGNORE_ZEROS = ("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceSum", "ReduceSumSquare")
+_EXTREMES = ("ArgMax", "ArgMin", "ReduceMax", "ReduceMin")
+# What exports put in the place of minus infinity before they take a maximum.
+_BELOW_ALL_DATA = -1e9
 
 
 def leak() -> Refusal:
@@ -96,12 +101,27 @@ def is_drowned(padding: Content, kept: Content) -> bool:
     return padding.high == -math.inf or (padding.is_hugely_negative and kept.outweighs_a_mask)
 
 
-def _is_ignored(op: str, cell: Cell) -> bool:
+def _never_wins(step: Step, cell: Cell) -> bool:
+    """Whether the extreme is a real element. Unlike scores, the data may be of any size here."""
     (real,), (kept,), (padding,) = map(cell.along, Zone)
-    if op in ("ReduceMin", "ArgMin"):
+    if is_minimum := step.op.endswith("Min"):
         real, kept, padding = (Content(-each.high, -each.low) for each in (real, kept, padding))
-    if op in ("ReduceMax", "ReduceMin", "ArgMax", "ArgMin"):
-        return is_drowned(padding, kept) or padding.high <= 0 <= real.low
+    if padding.high <= 0 <= real.low:
+        return True
+    if (dtype := step.dtype_of(0)).kind in "iu":
+        limits = np.iinfo(dtype)
+        return padding.high <= float(-limits.max if is_minimum else limits.min)
+    floor = -contents.LARGEST_HALF if dtype == np.float16 else _BELOW_ALL_DATA
+    if padding.is_hugely_negative and padding.high > floor:
+        raise Refusal("has the padding masked with a number that the data may exceed", certain=False)
+    return is_drowned(padding, kept)
+
+
+def _is_ignored(step: Step, cell: Cell) -> bool:
+    op = step.op
+    if op in _EXTREMES:
+        return _never_wins(step, cell)
+    _, (kept,), (padding,) = map(cell.along, Zone)
     if op == "ReduceLogSumExp":
         return is_drowned(padding, kept)
     return padding == UNIT if op == "ReduceProd" else op in _IGNORE_ZEROS and padding == ZERO
@@ -119,7 +139,7 @@ def _reduce(step: Step) -> list[Value]:
         raise step.crossing()
 
     def content(cell: Cell) -> Content:
-        if crossed is not None and cell.is_real and not _is_ignored(step.op, cell):
+        if crossed is not None and cell.is_real and not _is_ignored(step, cell):
             raise leak()
         source = moved(cell)
         if step.op in ("ReduceMax", "ReduceMin"):

@@ -85,7 +85,7 @@ def _attention(step: Step) -> list[Value]:
     is_causal = step.has_attributes_besides(
         "scale", "softcap", "q_num_heads", "kv_num_heads", "softmax_precision"
     )
-    is_additive = bool(masks) and not step.is_boolean(3)
+    is_additive = bool(masks) and step.dtype_of(3).kind != "b"
     return [_attend(step, sources, masks, output, is_additive=is_additive, is_causal=is_causal)]
 
 

@@ -17,7 +17,7 @@ import numpy as np
 _ORDINARY_BOUND = 1e3
 _HUGE = 5e3
 _TINY = 1e-30
-_LARGEST_HALF = 65504.0
+LARGEST_HALF = 65504.0
 
 
 class Content(NamedTuple):
@@ -121,11 +121,11 @@ _EXACT: dict[str, Callable[..., Any]] = {
     "Pow": np.power,
     "Xor": np.logical_xor,
 }
-_TAME = """
+_TAME_OPS = """
 Abs Asinh Atan BiasGelu Celu Cos Elu FastGelu Gelu HardSigmoid HardSwish LeakyRelu Mean Mish PRelu QuickGelu
 Selu Shrink Sin Softplus Softsign Swish ThresholdedRelu
 """
-TAME = frozenset(_TAME.split())
+_TAME = frozenset(_TAME_OPS.split())
 
 
 @functools.lru_cache(maxsize=4096)
@@ -171,12 +171,12 @@ def _unrounded(op: str, operands: Sequence[Content]) -> Content:
         return ANYTHING
     if op == "Pow":
         return _power(*operands)
-    return NOT_NEGATIVE if op == "Abs" else ORDINARY if op in TAME or op == "Reciprocal" else ANYTHING
+    return NOT_NEGATIVE if op == "Abs" else ORDINARY if op in _TAME or op == "Reciprocal" else ANYTHING
 
 
 def _may_multiply_zero_by_infinity(operands: Sequence[Content]) -> bool:
     def may_overflow(content: Content) -> bool:
-        return max(-content.low, content.high) > (_LARGEST_HALF if content.value is None else 1e300)
+        return max(-content.low, content.high) > (LARGEST_HALF if content.value is None else 1e300)
 
     return any(a.low <= 0 <= a.high and may_overflow(b) for a, b in (operands, operands[::-1]))
 

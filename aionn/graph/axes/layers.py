@@ -4,11 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-from aionn.graph.axes.contents import ANYTHING, ORDINARY
+from aionn.graph.axes.contents import ANYTHING, ORDINARY, Content
 from aionn.graph.axes.layout import reshaped, size_of
 from aionn.graph.axes.rules import Refusal
 from aionn.graph.axes.sizes import ONE, product
-from aionn.graph.axes.step import Operand, Rule, Step, axis_of, computed, for_ops, from_the_right, without
+from aionn.graph.axes.step import (
+    Cell,
+    Operand,
+    Rule,
+    Step,
+    axis_of,
+    computed,
+    for_ops,
+    from_the_right,
+    without,
+)
 from aionn.graph.axes.values import Unknown, Value
 
 _PER_SAMPLE = """
@@ -25,29 +35,40 @@ def by_sample(value: Value) -> Operand:
     return value, [0, *[None] * (value.rank - 1)]
 
 
+def _dividing(cell: Cell) -> Content:
+    """What an op gives that divides by a norm, which may be 0 in the padding."""
+    return ORDINARY if cell.is_real else ANYTHING
+
+
+def _layer_content(step: Step) -> Callable[[Cell], Content]:
+    return _dividing if step.attribute("epsilon") == 0 else computed
+
+
 def _per_sample(step: Step) -> list[Value]:
     # The indices of MaxPool count the samples before, so there is no rule for that output.
-    is_other_data = {"GridSample": 1, "FusedConv": 3}.get(step.op, 0)
-    operands = [by_sample(step.data(index)) for index in step.present(sorted({0, is_other_data}))]
-    return [step.combine(operands, range(operands[0][0].rank))]
+    other_data = {"GridSample": 1, "FusedConv": 3}.get(step.op, 0)
+    operands = [by_sample(step.data(index)) for index in step.present(sorted({0, other_data}))]
+    return [step.combine(operands, range(operands[0][0].rank), _layer_content(step))]
 
 
-def _along(axes: Callable[[Step, Value], Iterable[int]], *, is_tame: bool = True) -> Rule:
+def _along(
+    axes: Callable[[Step, Value], Iterable[int]], content: Callable[[Cell], Content] = computed
+) -> Rule:
     """The rule of an op that keeps its input's shape and works across these axes."""
 
     def rule(step: Step) -> list[Value]:
         data = step.data(0)
         operands = [(data, without(data, axes(step, data)))]
-        content = computed if is_tame else lambda cell: ORDINARY if cell.is_real else ANYTHING
         return [step.combine(operands, range(data.rank), content, sizes=dict(enumerate(data.sizes)))]
 
     return rule
 
 
 def _batch_norm_axes(step: Step, data: Value) -> Iterable[int]:
+    # Before opset 14 it trains if it has more outputs than one, whether or not they are used.
     if (
         step.attribute("training_mode")
-        or any(step.wanted[1:])
+        or len(step.wanted) > 1
         or (step.opset < 7 and not step.attribute("is_test"))
     ):
         raise Refusal("is in training mode, and so uses the statistics of the whole batch")
@@ -66,7 +87,7 @@ def _layer_norm(step: Step) -> list[Value]:
     axis = axis_of(data, step.attribute("axis", -1))
     step.combine([(data, without(data, range(axis, data.rank)))], range(data.rank))
     operands = [from_the_right(step.data(index)) for index in step.present()]
-    result = step.combine(operands, range(-data.rank, 0), stretch=True)
+    result = step.combine(operands, range(-data.rank, 0), _layer_content(step), stretch=True)
     statistics = step.make([*data.sizes[:axis], *[ONE] * (data.rank - axis)], lambda _: ANYTHING)
     return [result, statistics, statistics]
 
@@ -74,7 +95,9 @@ def _layer_norm(step: Step) -> list[Value]:
 def _skip_layer_norm(step: Step) -> list[Value]:
     data, skip = step.data(0), step.data(1)
     step.combine([(data, without(data, [-1]))], range(data.rank))
-    result = step.combine([from_the_right(data), from_the_right(skip)], range(-data.rank, 0), stretch=True)
+    result = step.combine(
+        [from_the_right(data), from_the_right(skip)], range(-data.rank, 0), _layer_content(step), stretch=True
+    )
     statistics = step.make([*data.sizes[:-1], ONE], lambda _: ANYTHING)
     return [result, statistics, statistics, result]
 
@@ -114,7 +137,12 @@ def _resize(step: Step) -> list[Value]:
         ):
             raise step.unreadable()
         changed = [axis for axis, scale in zip(axes, scales, strict=True) if scale != 1]
-    return [step.combine([(data, without(data, changed))], range(data.rank))]
+    result = step.combine([(data, without(data, changed))], range(data.rank))
+    # Along an axis that keeps its size, a runtime still adds the neighbours times 0, and so their NaNs.
+    interpolated = range(data.rank > 3, data.rank) if step.attribute("mode", "nearest") != "nearest" else ()
+    if any(axis in interpolated for axis in data.followed_axes):
+        raise Refusal(f"may carry a NaN or an infinity along {step.subject.axis}", certain=False)
+    return [result]
 
 
 def _recurrent(step: Step) -> list[Value]:
@@ -192,11 +220,13 @@ RULES: dict[str, Rule] = {
     **for_ops(_in_ml("Imputer Scaler"), _along(lambda _, data: range(data.rank > 1, data.rank))),
     "BatchNormalization": _along(_batch_norm_axes),
     "Hardmax": _along(_hardmax_axes),
-    "LpNormalization": _along(lambda step, _: [step.attribute("axis", -1)], is_tame=False),
-    "MeanVarianceNormalization": _along(lambda step, _: step.attribute("axes", [0, 2, 3]), is_tame=False),
+    "LpNormalization": _along(lambda step, _: [step.attribute("axis", -1)], _dividing),
+    "MeanVarianceNormalization": _along(
+        lambda step, data: step.attribute("axes", [0, 2, 3]) or range(data.rank), _dividing
+    ),
     "StringNormalizer": _string_normalizer,
     "ai.onnx.ml.ArrayFeatureExtractor": _array_feature_extractor,
-    "ai.onnx.ml.Normalizer": _along(lambda _, data: range(data.rank > 1, data.rank), is_tame=False),
+    "ai.onnx.ml.Normalizer": _along(lambda _, data: range(data.rank > 1, data.rank), _dividing),
     "ai.onnx.ml.OneHotEncoder": _one_hot_encoder,
     "ai.onnx.ml.ZipMap": _tabular(1),
     "com.microsoft.CDist": _distances,

@@ -203,7 +203,11 @@ def _gather(step: Step) -> list[Value]:
 def _gather_elements(step: Step) -> list[Value]:
     data, indices = step.data(0), step.data(1)
     operands = [(indices, range(indices.rank)), (data, without(data, [step.attribute("axis", 0)]))]
-    return [step.combine(operands, range(indices.rank), lambda cell: cell.contents()[1])]
+    result = step.combine(operands, range(indices.rank), lambda cell: cell.contents()[1])
+    # The data may be larger than the indices, and then a call's part of it starts at another place.
+    if any(data.sizes[axis].bare != indices.sizes[axis].bare for axis in data.followed_axes):
+        raise Refusal(f"has data and indices that may differ along {step.subject.axis}", certain=False)
+    return [result]
 
 
 def _one_hot(step: Step) -> list[Value]:

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from aionn.graph.axes.contents import ANYTHING, NOT_NEGATIVE, ORDINARY, Content, join, spanning
+from aionn.graph.axes.guess import guess_padding, length_labels, named_masks
 from aionn.graph.axes.rules import PadRule, Refusal, RowRule
 from aionn.graph.axes.sizes import FOLLOWED
 from aionn.graph.axes.step import PADDING
 from aionn.graph.axes.values import Region, Value, Zone
 from aionn.graph.axes.walk import Walk
-from aionn.tensors import Dimension, TensorSpec
+from aionn.tensors import TensorSpec
 
 if TYPE_CHECKING:
     from aionn.graph.analysis import Analysis
@@ -39,9 +40,9 @@ def follow_padding(analysis: Analysis, rows: RowRule, fills: Mapping[str, Any]) 
         return PadRule(rows.refusal)
     try:
         axes = _input_axes(analysis, rows, fills)
-        padding = {name: _fill_content(analysis.graph.inputs[name], fill) for name, fill in fills.items()}
     except Refusal as refusal:
         return PadRule(refusal.reason)
+    padding = {name: _fill_content(analysis.graph.inputs[name], fill) for name, fill in fills.items()}
     failures: list[tuple[int, Refusal]] = []
     masks = list(itertools.islice(_masks(analysis, axes, padding), _MOST_ATTEMPTS))
     for mask in [None, *masks]:
@@ -59,24 +60,20 @@ def follow_padding(analysis: Analysis, rows: RowRule, fills: Mapping[str, Any]) 
             )
     _, furthest = max(failures, key=lambda failure: failure[0])
     if furthest.certain:
-        return PadRule(furthest.reason, input_axes=axes)
-    return PadRule(furthest.reason, False, axes, _declared_axes(analysis, axes), tuple(_named_masks(axes)))
+        return PadRule(furthest.reason)
+    return guess_padding(analysis, furthest.reason, rows, axes)
 
 
 def _input_axes(analysis: Analysis, rows: RowRule, fills: Mapping[str, Any]) -> dict[str, int]:
     specs, axes = analysis.graph.inputs, {}
-    if not fills:
-        raise Refusal("No input is named for padding.")
     for name in fills:
-        if name not in specs:
-            raise Refusal(f"The model has no input {name!r} to pad. Its inputs are {', '.join(specs)}.")
         if name not in rows.inputs:
             raise Refusal(f"The input {name!r} is shared by the calls in a batch, so it cannot be padded.")
         dynamic = [at for at, size in enumerate(specs[name].shape or ()) if at and not isinstance(size, int)]
         if not dynamic:
             raise Refusal(f"The input {name!r} has no axis of varying size to pad, after its first.")
         axes[name] = dynamic[0]
-    labels = _length_labels(analysis, axes)
+    labels = length_labels(analysis, axes)
     for name, spec in specs.items():
         found = [at for at, size in enumerate(spec.shape or ()) if size in labels and at != axes.get(name)]
         if found and spec.kind == "tensor" and name in axes:
@@ -86,40 +83,15 @@ def _input_axes(analysis: Analysis, rows: RowRule, fills: Mapping[str, Any]) -> 
     return axes
 
 
-def _length_labels(analysis: Analysis, axes: Mapping[str, int]) -> set[Dimension]:
-    shapes = {name: analysis.graph.inputs[name].shape or () for name in axes}
-    # Some exporters give every axis of varying size one name, which then says nothing.
-    return {shapes[name][axis] for name, axis in axes.items()} - {
-        None,
-        *(shape[0] for shape in shapes.values()),
-    }
-
-
-def _declared_axes(analysis: Analysis, axes: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
-    labels = _length_labels(analysis, axes)
-    return {
-        name: tuple(axis for axis, size in enumerate(spec.shape or ()) if size in labels)
-        for name, spec in analysis.graph.outputs.items()
-    }
-
-
-def _named_masks(axes: Mapping[str, int]) -> list[str]:
-    return [name for name in axes if "mask" in name.lower()]
-
-
 def _fill_content(spec: TensorSpec, fill: Any) -> Content:
     if spec.dtype is None or spec.dtype.kind not in "biuf":
         return ANYTHING
-    try:
-        with np.errstate(all="ignore"):
-            return spanning([np.array(fill, spec.dtype).item()])
-    except (OverflowError, TypeError, ValueError):
-        raise Refusal(f"The input {spec.name!r}, of type {spec.dtype}, cannot hold {fill!r}.") from None
+    return spanning([spec.dtype.type(fill)])
 
 
 def _masks(analysis: Analysis, axes: Mapping[str, int], padding: Mapping[str, Content]) -> Iterator[_Mask]:
     """The assumptions to try, the weaker first."""
-    for name in dict.fromkeys([*_named_masks(axes), *axes]):
+    for name in dict.fromkeys([*named_masks(axes), *axes]):
         spec, fill = analysis.graph.inputs[name], padding[name]
         others = [size for axis, size in enumerate(spec.shape or ()) if axis not in (0, axes[name])]
         if spec.dtype is None or fill.value is None or any(size != 1 for size in others):

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from aionn.graph.axes.guess import guess_rows
 from aionn.graph.axes.rules import Refusal, RowRule
 from aionn.graph.axes.sizes import FOLLOWED
 from aionn.graph.axes.step import ROWS
@@ -37,7 +38,7 @@ def follow_rows(analysis: Analysis) -> RowRule:
             refusals.append(Refusal(f"The rows could not be followed: {error!r}.", certain=False))
     if refusals[0].certain:
         return RowRule(refusals[0].reason)
-    return _guess(analysis, refusals[0].reason, candidates)
+    return guess_rows(analysis, refusals[0].reason, [spec.name for spec in candidates])
 
 
 def _choices(candidates: Sequence[TensorSpec]) -> Iterator[tuple[str, ...]]:
@@ -63,22 +64,9 @@ def _prove(analysis: Analysis, names: tuple[str, ...]) -> RowRule:
 
 
 def _without_candidates(analysis: Analysis, required: Sequence[TensorSpec]) -> RowRule:
-    if unranked := [spec for spec in required if spec.shape is None]:
-        return _guess(analysis, f"The model declares no shape for the input {unranked[0].name!r}.", unranked)
+    if unranked := [spec.name for spec in required if spec.shape is None]:
+        return guess_rows(analysis, f"The model declares no shape for the input {unranked[0]!r}.", unranked)
     for spec in required:
         if spec.shape:
             return RowRule(f"The first axis of the input {spec.name!r} has the fixed size {spec.shape[0]}.")
     return RowRule("No input is a tensor with a first axis to join calls on.")
-
-
-def _guess(analysis: Analysis, reason: str, inputs: Sequence[TensorSpec]) -> RowRule:
-    labels = {spec.shape[0] for spec in inputs if spec.shape} - {None}
-
-    def axis(spec: TensorSpec) -> int | None:
-        if spec.kind != "tensor" or spec.shape is None:
-            return 0
-        named = [at for at, size in enumerate(spec.shape) if size in labels]
-        return named[0] if named else 0 if spec.shape and not isinstance(spec.shape[0], int) else None
-
-    output_axes = {name: axis(spec) for name, spec in analysis.graph.outputs.items()}
-    return RowRule(reason, False, tuple(spec.name for spec in inputs), output_axes)

@@ -102,11 +102,11 @@ class Step:
         """Whether any other attribute is set to something other than 0."""
         return any(attribute.value for name, attribute in self._node.attributes.items() if name not in names)
 
-    def is_boolean(self, index: int) -> bool:
+    def dtype_of(self, index: int) -> np.dtype[Any]:
         value = self._node.inputs[index]
         if value is None or value.dtype is None:
             raise Refusal("has an input of unknown type", certain=False)
-        return value.dtype.name == "BOOL"
+        return value.dtype.numpy()
 
     def claim(self, index: int) -> None:
         self._claimed.add(index)
