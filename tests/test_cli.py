@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -19,6 +20,7 @@ import pytest
 
 import aionn
 from aionn.cli import main
+from tests.support.measured import Unrated
 
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
 PIPER = "hf://rhasspy/piper-voices/en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
@@ -212,6 +214,19 @@ def test_inspect(cli):
     assert (result["threads"], step["device"], step["outputs"]) == (1, "cpu", ["y"])
     assert [(node["op_type"], bool(node["reason"])) for node in step["nodes"]] == [("Mul", True)]
     assert "float32 (n, ?)" in cli("inspect m.onnx").out
+
+
+@pytest.mark.parametrize(
+    "command", ["inspect m.onnx", "bench m.onnx --callers 1 --seconds 1e-6 --no-compare"]
+)
+def test_the_plan_is_the_one_that_measurement_chose(cli, monkeypatch, command):
+    def load(engine, source, **options):
+        return real_load(engine, source, devices=[Unrated("sluggish", delay=0.03), Unrated("quick")])
+
+    real_load = aionn.Engine.load
+    monkeypatch.setattr(aionn.Engine, "load", load)
+    write_model(ADD)
+    assert re.search("(on|Devices:) quick", cli(command).out)
 
 
 def test_bench_measures_one_caller_and_many(cli):

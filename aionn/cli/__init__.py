@@ -7,12 +7,9 @@ import sys
 
 import aionn
 from aionn.cli.commands import app
-from aionn.cli.serve import serve
 from aionn.cli.terminal import print_error
 
 __all__ = ["main"]
-
-app.command()(serve)
 
 
 def main() -> None:

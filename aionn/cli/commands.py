@@ -1,8 +1,7 @@
-"""The commands and their options."""
+"""The commands."""
 
 from __future__ import annotations
 
-import math
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -12,15 +11,27 @@ import typer
 
 import aionn
 from aionn.cli import views
-from aionn.cli.bench import Measurement, measure
-from aionn.cli.compare import Comparison, compare_devices, devices_to_compare
+from aionn.cli.bench import Comparison, Timing, compare_devices, devices_to_compare, measure
 from aionn.cli.files import check_destinations, named_paths, save_output
 from aionn.cli.loading import InputOptions, Inputs, LoadedModel, ModelOptions, open_model, working
+from aionn.cli.options import (
+    Devices,
+    Dimensions,
+    Fallback,
+    Files,
+    Json,
+    Model,
+    Seed,
+    Threads,
+    Timeout,
+    positive_time,
+)
+from aionn.cli.serve import serve
 
 _MAX_CALLERS = 10_000  # Below the engine's queue limit.
 
 app = typer.Typer(
-    help="Run, inspect and time ONNX models.",
+    help="Run, inspect, time and serve ONNX models.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -28,41 +39,10 @@ app = typer.Typer(
 )
 
 
-def _positive_time(seconds: float | None) -> float | None:
-    if seconds is not None and not 0 < seconds < math.inf:
-        raise typer.BadParameter("must be a number of seconds above 0")
-    return seconds
-
-
 def _print_version(wanted: bool) -> None:
     if wanted:
         print(f"aionn {aionn.__version__}", flush=True)
         raise typer.Exit
-
-
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://OWNER/REPO/PATH.")]
-Files = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="NAME=FILE", help="Inputs, as .npy or .json files. The rest are made up."),
-]
-Devices = Annotated[
-    list[str] | None,
-    typer.Option("--device", "-d", metavar="NAME", help="Run only on this device. Repeat it for several."),
-]
-Fallback = Annotated[
-    bool | None,
-    typer.Option("--fallback/--no-fallback", help="Let the CPU take over. On unless --device is given."),
-]
-Threads = Annotated[int | None, typer.Option(min=1, metavar="N", help="CPU threads. Default: all cores.")]
-Timeout = Annotated[
-    float | None, typer.Option(metavar="SECONDS", callback=_positive_time, help="The deadline of each call.")
-]
-Dimensions = Annotated[
-    list[str] | None,
-    typer.Option("--dim", metavar="NAME=N", help="The size of a dimension of made-up inputs. Repeatable."),
-]
-Seed = Annotated[int, typer.Option(min=0, metavar="N", help="The seed of made-up inputs.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of tables.")]
 
 
 @app.callback()
@@ -122,6 +102,7 @@ def inspect(
 
     async def load() -> LoadedModel:
         async with open_model(ModelOptions(model, device or None, fallback, threads)) as loaded:
+            await loaded.settle()
             return loaded
 
     loaded = anyio.run(load)
@@ -142,7 +123,7 @@ def bench(
     ] = 16,
     seconds: Annotated[
         float,
-        typer.Option("--seconds", metavar="SECONDS", callback=_positive_time, help="Time for each row."),
+        typer.Option("--seconds", metavar="SECONDS", callback=positive_time, help="Time for each row."),
     ] = 3.0,
     compare: Annotated[
         bool, typer.Option(help="Also time each device: those given, or all that are present.")
@@ -159,9 +140,10 @@ def bench(
     input_options = InputOptions(files or (), dim or (), seed)
     options = ModelOptions(model, device or None, fallback, threads)
 
-    async def measure_all() -> tuple[LoadedModel, Inputs, list[Measurement], list[Comparison]]:
+    async def measure_all() -> tuple[LoadedModel, Inputs, list[Timing], list[Comparison]]:
         async with open_model(options) as loaded:
             inputs = input_options.complete(loaded.model.inputs)
+            await loaded.settle()
             call = partial(loaded.model.run, inputs.values, timeout=timeout)
             with inputs.explaining_refusal():
                 results = [await measure(call, count, seconds) for count in sorted({1, callers})]
@@ -169,6 +151,9 @@ def bench(
         return loaded, inputs, results, await compare_devices(options, names, inputs.values, seconds, timeout)
 
     views.show_bench(*anyio.run(measure_all), as_json=as_json)
+
+
+app.command()(serve)
 
 
 @app.command()

@@ -32,6 +32,11 @@ class LoadedModel:
     threads: int
     load_time: float
 
+    async def settle(self) -> None:
+        """Wait until the engine has chosen among several devices: until then, the plan may change."""
+        with working("Choosing devices"):
+            await self.model.measured()
+
 
 @contextmanager
 def working(description: str) -> Iterator[None]:

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 import aionn
-from aionn.cli.commands import Devices, Fallback, Threads, Timeout
+from aionn.cli.options import Devices, Fallback, Threads, Timeout
 
 _MIB = 1 << 20
 
@@ -32,7 +32,7 @@ def _parse_fills(arguments: Sequence[str]) -> dict[str, Any]:
 def serve(
     models: Annotated[
         list[str],
-        typer.Argument(metavar="[NAME=]MODEL...", help="ONNX files, hf:// addresses or model folders."),
+        typer.Argument(metavar="[NAME=]MODEL", help="ONNX files, hf:// addresses or model folders."),
     ],
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 picks a free one.")] = 8000,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
@@ -57,25 +57,26 @@ def serve(
 ) -> None:
     """Serve models over HTTP, with the Open Inference Protocol v2. Set AIONN_TOKEN to require a token."""
     try:
-        from aionn.serve import Limits, server
+        from aionn.cli.server import process
+        from aionn.cli.server.repository import LoadOptions
+        from aionn.serve import Limits
     except ModuleNotFoundError as error:
         raise aionn.BadStateError(
             f"serving needs the package {error.name!r}. Install it with: pip install 'aionn[serve]'"
         ) from error
-    from aionn.serve.repository import Placement
 
     if pad and not batch:
         raise typer.BadParameter("--pad needs batching. Drop --no-batch.")
     batching = aionn.Batching(max_batch, _parse_fills(pad or ()) or None) if batch else None
     body_bytes = max_body * _MIB
-    settings = server.Settings(
+    settings = process.Settings(
         models=models,
         host=host,
         port=port,
         # Taken out, so that child processes do not inherit it.
         token=os.environ.pop("AIONN_TOKEN", None),
         threads=threads,
-        placement=Placement(devices=device or (), fallback=fallback, isolate=isolate, batching=batching),
+        loading=LoadOptions(devices=device or (), fallback=fallback, isolate=isolate, batching=batching),
         limits=Limits(
             body_bytes=body_bytes,
             tensor_bytes=2 * body_bytes,
@@ -87,4 +88,4 @@ def serve(
     )
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("aionn").setLevel(logging.INFO)
-    server.run(settings)
+    process.run(settings)

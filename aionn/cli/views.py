@@ -7,8 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 import aionn
-from aionn.cli.bench import Measurement
-from aionn.cli.compare import Comparison
+from aionn.cli.bench import Comparison, Timing
 from aionn.cli.loading import Inputs, LoadedModel
 from aionn.cli.terminal import duration, print_json, print_lines, print_table
 from aionn.cli.values import dtype_name, jsonable, preview, range_text, type_json, type_text
@@ -62,7 +61,7 @@ def show_model(loaded: LoadedModel, *, as_json: bool) -> None:
 def show_bench(
     loaded: LoadedModel,
     inputs: Inputs,
-    results: Sequence[Measurement],
+    results: Sequence[Timing],
     compared: Sequence[Comparison],
     *,
     as_json: bool,

@@ -124,6 +124,7 @@ async def test_wrong_arguments_are_refused_at_once(engine, model):
         (lambda: create_app([model]), "must map names"),
         (lambda: create_app({"m": "m.onnx"}), "aionn.load"),
         (lambda: create_app({"a/b": model}), "without a slash"),
+        (lambda: create_app({"stats": model}), "cannot be a model's name"),
         (lambda: create_app({("m", "1"): model}), "whole number"),
         (lambda: create_app({"m": model, ("m", 1): model}), "twice"),
         (lambda: create_app({}, token=""), "not empty"),

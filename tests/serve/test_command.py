@@ -14,7 +14,8 @@ import psutil
 import pytest
 
 import aionn
-from aionn.serve.repository import find_models
+from aionn.cli.server.repository import LoadOptions, Repository, find_models
+from aionn.serve import create_app
 from tests.serve.helpers import (
     data_of,
     eventually,
@@ -28,6 +29,7 @@ from tests.serve.helpers import (
     x_is,
 )
 from tests.support import models, until
+from tests.support.measured import Unrated
 
 DIVIDE = "g (int32[n] a, int32[n] b) => (int32[n] c) { c = Div(a, b) }"
 
@@ -43,13 +45,20 @@ def test_arguments_become_names_and_versions(tmp_path):
     for wrong, reason in [
         (["x/a.onnx", "y/a.onnx"], "NAME=MODEL"),
         ([f"n={tmp_path}/all"], "own names"),
-        (["stats.onnx"], "cannot be a model's name"),
     ]:
         with pytest.raises(aionn.BadDataError, match=reason):
             find_models(wrong)
     (tmp_path / "empty").mkdir()
     with pytest.raises(aionn.BadDataError, match="has no NAME/VERSION"):
         find_models([f"{tmp_path}/empty"])
+
+
+async def test_a_model_is_served_once_its_device_is_chosen(engine, tmp_path):
+    devices = [Unrated("slow", delay=0.03), Unrated("quick")]
+    options = LoadOptions(devices=devices, fallback=None, isolate=False, batching=None)
+    repository = Repository([str(save(scaler(2), tmp_path / "m.onnx"))], engine, options)
+    await repository.start(create_app({}))
+    assert [step.device for step in repository.models["m", 1].plan.steps] == ["quick"]
 
 
 def error_of(*arguments, prelude=""):

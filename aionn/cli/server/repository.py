@@ -14,8 +14,7 @@ import aionn
 from aionn import log
 from aionn.devices import IsolatedDevice
 from aionn.graph import read_graph
-from aionn.serve.app import App
-from aionn.serve.catalogue import check_name
+from aionn.serve import App
 
 Key = tuple[str, int]
 
@@ -27,7 +26,6 @@ def find_models(arguments: Sequence[str]) -> dict[Key, str]:
     found: dict[Key, str] = {}
     for argument in arguments:
         for key, source in _expand(argument):
-            check_name(*key)
             if key in found:
                 raise aionn.BadDataError(
                     f"{found[key]} and {source} are both version {key[1]} of {key[0]!r}. "
@@ -56,7 +54,10 @@ def _expand(argument: str) -> list[tuple[Key, str]]:
         for version, file in _versions(folder)
     ]
     if not found:
-        raise aionn.BadDataError(f"the folder {source} has no NAME/VERSION/{_MODEL_FILE}")
+        raise aionn.BadDataError(
+            f"the folder {source} has no NAME/VERSION/{_MODEL_FILE}. "
+            f"To serve files of other names, list them, as in {path / '*.onnx'}"
+        )
     if name:
         raise aionn.BadDataError(
             f"{source} is a folder of models, which have their own names. Drop '{name}='."
@@ -72,7 +73,7 @@ def _versions(folder: Path) -> list[tuple[int, str]]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Placement:
+class LoadOptions:
     """How every model is loaded. A model is padded on those inputs in `batching.pad` that it has."""
 
     devices: Sequence[str]
@@ -82,11 +83,11 @@ class Placement:
 
 
 class Repository:
-    def __init__(self, arguments: Sequence[str], engine: aionn.Engine, placement: Placement) -> None:
+    def __init__(self, arguments: Sequence[str], engine: aionn.Engine, options: LoadOptions) -> None:
         self.models: dict[Key, aionn.CompiledModel] = {}
         self._arguments = arguments
         self._engine = engine
-        self._placement = placement
+        self._options = options
         # By model, and kept across reloads: an engine closes its devices only when it closes.
         self._children: dict[str, list[IsolatedDevice]] = {}
         self._reloading = anyio.Lock()
@@ -118,7 +119,7 @@ class Repository:
 
     @property
     def _fills(self) -> Mapping[str, object]:
-        batching = self._placement.batching
+        batching = self._options.batching
         return (batching and batching.pad) or {}
 
     async def _find(self) -> dict[Key, str]:
@@ -140,6 +141,8 @@ class Repository:
         name, version = key
         model = await self._load(name, source)
         try:
+            # Requests would disturb the comparison of its devices, and the log would name the wrong one.
+            await model.measured()
             replaced = await app.replace(name, model, version=version)
         except aionn.AionnError:
             await model.aclose()
@@ -151,10 +154,10 @@ class Repository:
             await replaced.aclose()
 
     async def _load(self, name: str, source: str) -> aionn.CompiledModel:
-        placement = self._placement
-        devices: Sequence[str | aionn.Device] | None = placement.devices or None
-        fallback, batching = placement.fallback, placement.batching
-        if placement.isolate:
+        options = self._options
+        devices: Sequence[str | aionn.Device] | None = options.devices or None
+        fallback, batching = options.fallback, options.batching
+        if options.isolate:
             if name not in self._children:
                 self._children[name] = self._isolated_devices()
             # The engine's own fallback would run the model in this process.
@@ -167,8 +170,8 @@ class Repository:
         return await self._engine.load(source, devices=devices, fallback=fallback, batch=batching)
 
     def _isolated_devices(self) -> list[IsolatedDevice]:
-        names = [name.removeprefix("isolated:") for name in self._placement.devices]
-        if self._placement.fallback or not names:
+        names = [name.removeprefix("isolated:") for name in self._options.devices]
+        if self._options.fallback or not names:
             names += ["cpu", "reference"]
         threads = self._engine.threads
         return [IsolatedDevice(name, threads, lazy=name == "reference") for name in dict.fromkeys(names)]

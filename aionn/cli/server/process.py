@@ -14,10 +14,9 @@ import uvicorn
 
 import aionn
 from aionn import log
-from aionn.serve.app import create_app
-from aionn.serve.limits import Limits
-from aionn.serve.protocol import Protocol
-from aionn.serve.repository import Placement, Repository
+from aionn.cli.server.protocol import Protocol
+from aionn.cli.server.repository import LoadOptions, Repository
+from aionn.serve import Limits, create_app
 
 # Longer than the idle time of common proxies, so that they close first and lose no request.
 _KEEP_ALIVE_SECONDS = 75
@@ -30,7 +29,7 @@ class Settings:
     port: int
     token: str | None
     threads: int | None
-    placement: Placement
+    loading: LoadOptions
     limits: Limits
     timeout: float | None
     drain_seconds: int
@@ -54,7 +53,7 @@ def _bind(host: str, port: int) -> socket.socket:
 
 async def _serve(settings: Settings, listener: socket.socket) -> None:
     async with aionn.Engine(threads=settings.threads) as engine:
-        repository = Repository(settings.models, engine, settings.placement)
+        repository = Repository(settings.models, engine, settings.loading)
 
         async def reload(name: str) -> None:
             await repository.reload(app, name)

@@ -1,0 +1,39 @@
+"""The arguments and options that several commands share."""
+
+from __future__ import annotations
+
+import math
+from typing import Annotated
+
+import typer
+
+
+def positive_time(seconds: float | None) -> float | None:
+    if seconds is not None and not 0 < seconds < math.inf:
+        raise typer.BadParameter("must be a number of seconds above 0")
+    return seconds
+
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://OWNER/REPO/PATH.")]
+Files = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="NAME=FILE", help="Inputs, as .npy or .json files. The rest are made up."),
+]
+Devices = Annotated[
+    list[str] | None,
+    typer.Option("--device", "-d", metavar="NAME", help="Run only on this device. Repeat it for several."),
+]
+Fallback = Annotated[
+    bool | None,
+    typer.Option("--fallback/--no-fallback", help="Let the CPU take over. On unless --device is given."),
+]
+Threads = Annotated[int | None, typer.Option(min=1, metavar="N", help="CPU threads. Default: all cores.")]
+Timeout = Annotated[
+    float | None, typer.Option(metavar="SECONDS", callback=positive_time, help="The deadline of each call.")
+]
+Dimensions = Annotated[
+    list[str] | None,
+    typer.Option("--dim", metavar="NAME=N", help="The size of a dimension of made-up inputs. Repeatable."),
+]
+Seed = Annotated[int, typer.Option(min=0, metavar="N", help="The seed of made-up inputs.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of tables.")]

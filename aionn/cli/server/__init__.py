@@ -1,0 +1,1 @@
+"""The process behind `aionn serve`. Importing its modules needs the `serve` extra."""
