@@ -17,7 +17,7 @@ _CLOSE_SECONDS = 60
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "aionn(devices=(), *, allow_leaks=False, **options): the arguments of the aionn_engine fixture",
+        "aionn(*, devices=(), allow_leaks=False, **options): the arguments of the aionn_engine fixture",
     )
 
 
@@ -40,9 +40,9 @@ def aionn_engine(
 
     options: dict[str, Any] = {"devices": aionn_devices}
     for marker in reversed(list(request.node.iter_markers("aionn"))):
-        if len(marker.args) > 1:
-            pytest.fail("the aionn marker takes one list of devices, and then keywords", pytrace=False)
-        options.update(zip(["devices"], marker.args, strict=False), **marker.kwargs)
+        if marker.args:
+            pytest.fail("the aionn marker takes only keywords, such as devices=[...]", pytrace=False)
+        options.update(marker.kwargs)
     allow_leaks = options.pop("allow_leaks", False)
     engine = Engine(**options)
     run_apart(engine.__aenter__, _CLOSE_SECONDS, "opening the devices of aionn_engine")

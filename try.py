@@ -32,7 +32,7 @@ STAMP = VENV / "aionn-installed-v1"
 COMMANDS = {
     "search": (["examples"], [ROOT / "examples" / "semantic_search.py"]),
     "speak": (["examples"], [ROOT / "examples" / "speak.py"]),
-    "aionn": (["hub"], ["-m", "aionn"]),
+    "aionn": (["hub", "serve"], ["-m", "aionn"]),
     "test": (["test"], ["-m", "pytest"]),
 }
 LINTERS = [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]]

@@ -113,7 +113,7 @@ async def device_of(engine):
 async def test_fixture(aionn_engine):
     assert (await device_of(aionn_engine), aionn_engine.threads) == ("from-fixture", 3)
 
-@pytest.mark.aionn([FakeDevice("from-marker")], threads=1)
+@pytest.mark.aionn(devices=[FakeDevice("from-marker")], threads=1)
 async def test_nearest_marker_wins(aionn_engine):
     assert (await device_of(aionn_engine), aionn_engine.threads) == ("from-marker", 1)
 

@@ -1,6 +1,8 @@
 """Text in, embeddings out: MiniLM inside a FastAPI app.
 
-pip install 'aionn[hub,serve]' fastapi tokenizers
+In this folder:
+
+pip install "../..[hub,serve]" fastapi tokenizers
 uvicorn service:app
 curl localhost:8000/embed -H 'Content-Type: application/json' -d '{"texts": ["Good morning"]}'
 """
