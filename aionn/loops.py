@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import Context
@@ -26,37 +28,53 @@ TURN_BUDGET = 0.001
 class _Mailbox:
     """Wakes tasks of one asyncio loop, with a single system call for all that end close together."""
 
-    __slots__ = ("_due", "_scheduled", "loop")
-
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.loop = loop
+        self._loop = loop
         self._due: deque[asyncio.Future[None]] = deque()
         self._scheduled = False
+        self._bell: int | None = None
+        if sys.platform == "linux":
+            # `call_soon_threadsafe` and its socket would make each hand-off half as long again.
+            with contextlib.suppress(OSError, NotImplementedError):
+                bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+                # Only collection closes it, or a thread that is about to ring might hit a reused descriptor.
+                weakref.finalize(self, os.close, bell).atexit = False
+                # The loop holds this mailbox from now until it closes, and should hold no caller's context.
+                Context().run(loop.add_reader, bell, self._drain)
+                self._bell = bell
 
     def post(self, future: asyncio.Future[None]) -> None:
         self._due.append(future)
         if not self._scheduled:
             self._scheduled = True
             # The system call hands the GIL to the loop, so first let the rest of a batch post too.
-            after_the_others(self._wake)
+            after_the_others(self._ring)
 
-    def _wake(self) -> None:
-        try:
-            self.loop.call_soon_threadsafe(self._drain)
-        except RuntimeError:  # The loop has closed, so nobody is left to wake.
-            self._due.clear()
+    def _ring(self) -> None:
+        if sys.platform == "linux" and self._bell is not None:
+            os.eventfd_write(self._bell, 1)
+            return
+        with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is left to wake.
+            self._loop.call_soon_threadsafe(self._drain)
 
     def _drain(self) -> None:
-        # Cleared first: a future posted after the last pop must schedule another drain.
-        self._scheduled = False
-        while self._due:
-            future = self._due.popleft()
-            if not future.done():
-                future.set_result(None)
+        try:
+            if sys.platform == "linux" and self._bell is not None:
+                os.eventfd_read(self._bell)
+        finally:  # A Ctrl-C that lands in the system call must not leave tasks asleep for good.
+            # Cleared before the pops: a future posted after the last one must ring again.
+            self._scheduled = False
+            while self._due:
+                future = self._due.popleft()
+                if not future.done():
+                    future.set_result(None)
+
+
+# By the id of the loop, which its mailbox keeps alive.
+_mailboxes: weakref.WeakValueDictionary[int, _Mailbox] = weakref.WeakValueDictionary()
 
 
 class _ThreadState(threading.local):
-    mailbox: _Mailbox | None = None
     spent = 0.0
     turn = 0
 
@@ -93,9 +111,9 @@ async def wait(signal: Signal[Any]) -> None:
     wake: Callable[[], object]
     woken: Any
     if (loop := _asyncio_loop()) is not None:
-        mailbox = this_thread.mailbox
-        if mailbox is None or mailbox.loop is not loop:
-            mailbox = this_thread.mailbox = _Mailbox(loop)
+        mailbox = _mailboxes.get(id(loop))
+        if mailbox is None:
+            mailbox = _mailboxes[id(loop)] = _Mailbox(loop)
         woken = loop.create_future()
         wake = partial(mailbox.post, woken)
         if not signal.subscribe(wake):

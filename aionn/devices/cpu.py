@@ -82,6 +82,7 @@ class CpuProgram(Program):
         self._graph = graph
         self._threads = threads
         self._quiet = _run_options()
+        self._spare_options: list[Any] = []
         self._closed = False
         self._building: Any = None
         self._builder: threading.Thread | None = None
@@ -101,9 +102,13 @@ class CpuProgram(Program):
         self._first = self._runners[pooled] = self._build(pooled, source, options)
 
     def run(self, inputs: Mapping[str, Any], context: RunContext) -> dict[str, Any]:
-        # Fresh options for each run, because the terminate flag stays set.
-        options = _run_options()
-        context.on_cancel(lambda: setattr(options, "terminate", True))
+        try:
+            options = self._spare_options.pop()
+        except IndexError:
+            options = _run_options()
+        # Whoever pops them has them: a cancellation that comes late must not end the run that reuses them.
+        held = [options]
+        context.on_cancel(lambda: setattr(held.pop(), "terminate", True))
         pooled = context.threads > 1 and self._threads > 1
         try:
             if pooled in self._runners:
@@ -115,6 +120,11 @@ class CpuProgram(Program):
         except Exception as error:
             # Its traceback would keep the session alive for as long as the caller keeps the error.
             raise run_error(error) from error.with_traceback(None)
+        finally:
+            try:  # noqa: SIM105 (contextlib.suppress costs a microsecond on every run)
+                self._spare_options.append(held.pop())
+            except IndexError:
+                pass
         self._note_wanted(pooled, perf_counter() - began)
         return outputs
 

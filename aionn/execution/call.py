@@ -166,9 +166,11 @@ class Call:
 
     def refuse_if_late(self, lane: Lane, wait: float, run: float) -> None:
         """A call that need not wait is always tried, so that a stale estimate cannot refuse for good."""
+        if not wait:
+            return
         now = perf_counter()
         margin = _OVERLOAD_MARGIN if now - lane.last_too_late < wait else _MARGIN
-        if wait and now + margin * (wait + run) > self.deadline:
+        if now + margin * (wait + run) > self.deadline:
             lane.last_too_late = now
             lane.tally.refusals += 1
             raise TooLate(f"{lane.name!r} is overloaded, and the call would take about {wait + run:.3g} s")

@@ -44,8 +44,8 @@ class SimplePlan:
         self.plan = plan
         self.step = step
 
-    async def run(self, call: Call, inputs: Values, targets: Mapping[str, Any]) -> Values:
-        return await self.step.run(call, inputs, targets, inputs)
+    def run(self, call: Call, inputs: Values, targets: Mapping[str, Any]) -> Awaitable[Values]:
+        return self.step.run(call, inputs, targets, inputs)
 
 
 class CompoundPlan:

@@ -3,32 +3,26 @@
 from __future__ import annotations
 
 import _thread
-import threading
 import weakref
-from contextvars import copy_context
-from functools import partial
 from time import perf_counter
 from typing import Any
 
 from aionn import loops
-from aionn.errors import AionnError, ResultCode
+from aionn.errors import AionnError
 from aionn.execution import executor
 from aionn.execution.batching.batcher import Batcher
 from aionn.execution.batching.plain import board
 from aionn.execution.bindings import Bindings
 from aionn.execution.call import Call
+from aionn.execution.inline import on_this_loop
 from aionn.execution.loaded import LoadedModel
 from aionn.execution.options import Options
-from aionn.execution.profiles import Profile, inline_report, signature
-from aionn.execution.timeline import Finished, Span
-from aionn.execution.watchers import is_watched, publish
+from aionn.execution.profiles import signature
 from aionn.loops import TURN_BUDGET, this_thread
 from aionn.report import Outputs
 from aionn.scheduling.queue import Priority
 from aionn.signals import Signal
 
-# What a call costs the loop beside the model's own time.
-_INLINE_OVERHEAD = 0.000003
 # Another task that calls this soon after one was already waiting for its turn.
 _TOGETHER_SECONDS = 0.0001
 
@@ -45,7 +39,6 @@ class Dispatcher:
     def __init__(self, loaded: LoadedModel, priority: Priority) -> None:
         self.loaded = loaded
         self.defaults = Options(None, priority, None)
-        self._cpu_tally = loaded.runtime.cpu.lane.tally
         self._last_task = 0
         self._last_inline = 0.0
         weakref.finalize(self, _close_dropped, loaded).atexit = False
@@ -62,7 +55,7 @@ class Dispatcher:
 
     async def run(self, inputs: Any, outputs: Any, options: Options) -> Outputs:
         loaded = self.loaded
-        bindings = call = None
+        bindings = call = seat = None
         profile = loaded.profiles.get(signature(inputs))
         if profile is None:
             loaded.check_usable()
@@ -70,33 +63,35 @@ class Dispatcher:
             if loaded.run_inline and outputs is None and not (bindings.costly or bindings.has_memory):
                 inputs = bindings.read_now()
                 profile = loaded.profiles.get(signature(inputs))
-        if (
-            profile is not None
-            and profile.tiny
-            and outputs is None
-            # A call with so little time goes the long way, where deadlines are kept.
-            and (options.timeout is None or options.timeout > TURN_BUDGET)
-            and (loaded.batcher is None or self._is_alone(loaded.batcher))
-        ):
-            may_run = this_thread.spent < TURN_BUDGET
-            if not may_run and loaded.run_inline:
-                call, inputs = Call(options), dict(inputs)
-                may_run = await loops.next_turn() and perf_counter() < call.deadline
-            if may_run and (result := self._run_inline(inputs, profile)) is not None:
-                return result
-        if loaded.batcher is not None and profile is not None and outputs is None and call is None:
-            seat = board(loaded, inputs, profile, options)
-            if seat is not None:
-                await loops.wait_to_the_end(seat, seat.cancel)
-                try:
-                    return seat.result()
-                except AionnError as error:
-                    error.__traceback__ = None  # As below.
-                    raise
-        call = call or Call(options)
-        finished: Signal[Outputs] = Signal()
-        executor.start(loaded, call, bindings or Bindings(loaded.graph, inputs, outputs, profile), finished)
-        await loops.wait_to_the_end(finished, call.cancel)
+        if profile is not None and outputs is None:
+            batcher = loaded.batcher
+            if (
+                profile.tiny
+                and loaded.run_inline
+                # A call with so little time goes the long way, where deadlines are kept.
+                and (options.timeout is None or options.timeout > TURN_BUDGET)
+                and (batcher is None or self._is_alone(batcher))
+            ):
+                may_run = this_thread.spent < TURN_BUDGET
+                if not may_run:
+                    call, inputs = Call(options), dict(inputs)
+                    may_run = await loops.next_turn() and perf_counter() < call.deadline
+                if may_run and (result := on_this_loop(loaded, inputs, profile)) is not None:
+                    if batcher is not None:
+                        self._last_inline = perf_counter()
+                    return result
+            if batcher is not None and call is None:
+                seat = board(loaded, inputs, profile, options)
+        finished: Signal[Outputs]
+        if seat is None:
+            call, finished = call or Call(options), Signal()
+            executor.start(
+                loaded, call, bindings or Bindings(loaded.graph, inputs, outputs, profile), finished
+            )
+            await loops.wait_to_the_end(finished, call.cancel)
+        else:
+            finished = seat
+            await loops.wait_to_the_end(seat, seat.cancel)
         try:
             return finished.result()
         except AionnError as error:
@@ -113,28 +108,3 @@ class Dispatcher:
             self._last_task = task
             batcher.crowded = perf_counter() - self._last_inline < _TOGETHER_SECONDS
         return not batcher.crowded
-
-    def _run_inline(self, inputs: dict[str, Any], profile: Profile) -> Outputs | None:
-        """None sends the call to a worker, which is also where a failure gets its error and report."""
-        loaded = self.loaded
-        run = loaded.run_inline
-        if run is None or loaded.runtime.refusal is not None:
-            return None
-        began = perf_counter()
-        try:
-            values = run(inputs)
-        except Exception:
-            return None
-        self._last_inline = ended = perf_counter()
-        seconds = ended - began
-        this_thread.spent += seconds + _INLINE_OVERHEAD
-        profile.observe_inline(seconds)
-        loaded.tally.succeeded(seconds)
-        self._cpu_tally.succeeded(seconds)
-        if is_watched(loaded.runtime):
-            span = Span("run", "cpu", began, ended, 0, ResultCode.NO_ERROR, threading.get_ident())
-            publish(
-                loaded.runtime,
-                Finished(loaded.graph.name, copy_context(), began, inline_report(seconds), None, [span]),
-            )
-        return Outputs(values, partial(inline_report, seconds))

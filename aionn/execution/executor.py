@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from time import perf_counter
 
-from aionn.errors import ResultCode, WorkCancelledError
+from aionn.errors import WorkCancelledError
+from aionn.execution import inline
 from aionn.execution.attempt import Values
 from aionn.execution.bindings import Bindings
 from aionn.execution.call import Call, TooLate
 from aionn.execution.failures import explain
 from aionn.execution.fences import Dependencies
 from aionn.execution.loaded import LoadedModel
-from aionn.execution.profiles import Profile
 from aionn.execution.timeline import Finished
 from aionn.execution.watchers import is_watched, publish
 from aionn.report import Outputs
@@ -82,7 +82,7 @@ async def _execute(
             profile = model.profiles.of(values)
         results = None
         if dependencies is not None and profile.tiny and not call.has_residents:
-            results = _on_this_worker(model, call, values, profile)
+            results = inline.on_this_worker(model, call, values, profile)
         if results is None and (batcher := model.batcher) is not None and model.may_batch(call):
             seat = batcher.seat(call, values, profile)
             results = None if seat is None else await seat
@@ -132,25 +132,3 @@ async def _execute(
 
 def _nothing() -> None:
     pass
-
-
-def _on_this_worker(model: LoadedModel, call: Call, values: Values, profile: Profile) -> Values | None:
-    """A tiny link runs where its fence signalled, while nothing waits for the CPU or its thread."""
-    run, lane = model.run_inline, model.runtime.cpu.lane
-    here = this_thread.lane
-    if run is None or here is None or here.queue.size or lane.queue.size or model.batcher is not None:
-        return None
-    began = perf_counter()
-    if began >= call.deadline:
-        return None
-    try:
-        results = run(values)
-    except Exception:  # It fails again as a job, which is where it gets its error and its attempt.
-        return None
-    call.account.driver_time = seconds = perf_counter() - began
-    call.record(0, lane.name, ResultCode.NO_ERROR)
-    if call.account.spans is not None:
-        call.account.note("run", lane.name, began, began + seconds, 0, ResultCode.NO_ERROR)
-    profile.observe_inline(seconds)
-    lane.tally.succeeded(seconds)
-    return results

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from time import perf_counter
 from typing import Any, Protocol
 
@@ -17,7 +17,7 @@ from aionn.signals import Once, Signal, unless_stopped
 
 
 class Runnable(Protocol):
-    async def run(self, call: Call, inputs: Values, targets: Mapping[str, Any]) -> Values: ...
+    def run(self, call: Call, inputs: Values, targets: Mapping[str, Any]) -> Awaitable[Values]: ...
 
 
 class NeedsFullFallback(Exception):

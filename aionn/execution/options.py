@@ -10,6 +10,9 @@ from aionn.errors import BadDataError
 from aionn.scheduling.queue import Priority
 from aionn.tensors import Array
 
+# The built-in types first, since asking the abstract one costs a microsecond.
+_REAL = (float, int, numbers.Real)
+
 Scratch = dict[tuple[object, str], Array]
 """The buffers of temporaries that a burst keeps between its runs."""
 
@@ -18,7 +21,7 @@ def check_seconds(name: str, value: Any) -> float | None:
     """A time limit as a float. A negative one is a deadline that has passed, not a mistake."""
     if value is None:
         return None
-    if isinstance(value, bool) or not isinstance(value, float | numbers.Real) or math.isnan(value):
+    if isinstance(value, bool) or not isinstance(value, _REAL) or math.isnan(value):
         raise BadDataError(f"{name} must be a number of seconds or None, not {value!r}")
     return float(value)
 

@@ -1,4 +1,4 @@
-"""What a model's runs cost for each set of input shapes, and running the tiny ones on the loop."""
+"""What a model's runs cost for each set of input shapes, and which of them are tiny."""
 
 from __future__ import annotations
 
@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from aionn.errors import ResultCode
-from aionn.report import Attempt, Report
 from aionn.scheduling.seating import Fit
 
 # About what the way to a worker and back costs.
 _TINY_SECONDS = 0.0002
+NO_LONGER_TINY_SECONDS = 4 * _TINY_SECONDS
 _RUNS_TO_TRUST = 2
 _MAX_PROFILES = 1024
 
@@ -47,15 +46,16 @@ class Profile:
         self._tiny_runs = 0
 
     def observe(self, seconds: float) -> None:
-        self.fastest = min(self.fastest, seconds)
+        if seconds < self.fastest:
+            self.fastest = seconds
         if seconds < _TINY_SECONDS:
             self._tiny_runs += 1
             self.tiny = self._tiny_runs >= _RUNS_TO_TRUST
 
-    def observe_inline(self, seconds: float) -> None:
-        if seconds > 4 * _TINY_SECONDS:
-            self.tiny = False
-            self._tiny_runs = 0
+    def doubt(self) -> None:
+        """It must prove itself tiny again."""
+        self.tiny = False
+        self._tiny_runs = 0
 
 
 class Profiles(dict[Hashable | None, Profile]):
@@ -70,8 +70,3 @@ class Profiles(dict[Hashable | None, Profile]):
                     self.clear()
                 self[key] = profile
         return profile
-
-
-def inline_report(seconds: float) -> Report:
-    attempts = (Attempt(0, "cpu", ResultCode.NO_ERROR),)
-    return Report(attempts=attempts, inline=True, driver_time=seconds, total_time=seconds)

@@ -19,7 +19,8 @@ class Clock:
     """Calls functions at given `perf_counter` times. They must not block."""
 
     def __init__(self) -> None:
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self._ids = itertools.count()
         self._callbacks: dict[Timer, Callable[[], object]] = {}
         self._heap: list[tuple[float, Timer]] = []
@@ -28,7 +29,7 @@ class Clock:
         self._closed = False
 
     def call_at(self, when: float, callback: Callable[[], object]) -> Timer:
-        with self._changed:
+        with self._lock:
             if self._thread is None:
                 self._thread = start_thread("aionn-clock", self._serve)
             if len(self._heap) > 2 * len(self._callbacks) + 256:
@@ -47,7 +48,7 @@ class Clock:
 
     def close(self) -> None:
         """End the thread, once no timer is left."""
-        with self._changed:
+        with self._lock:
             self._closed = True
             thread = self._thread
             self._changed.notify()
@@ -61,7 +62,7 @@ class Clock:
 
     def _next_due(self) -> Callable[[], object] | None:
         idle = False
-        with self._changed:
+        with self._lock:
             while True:
                 now = perf_counter()
                 while self._heap and (self._heap[0][0] <= now or self._heap[0][1] not in self._callbacks):

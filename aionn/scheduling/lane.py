@@ -91,9 +91,9 @@ class Lane:
 
     def wait_for(self, priority: Priority, share: Share, own: float) -> float:
         """About how many seconds a new job would wait, by what is known of those before it."""
+        if len(self.running) + self.queue.size < self.workers:
+            return 0.0
         with self._lock:
-            if len(self.running) + self.queue.size < self.workers:
-                return 0.0
             now = perf_counter()
             ahead = [job for job in self.running if job.priority >= priority]
             unfinished = sum(max(0.0, job.left_queue_at + job.least - now) for job in ahead)
@@ -104,7 +104,7 @@ class Lane:
         """Queue `job`. Only a `bounded` one is refused when the queue is full."""
         preempt = None
         with self._lock:
-            if bounded:
+            if bounded and (self.queue.size >= self.max_pending or self.waiting_elsewhere):
                 self.check_room()
             for other in self.running:
                 if other.priority < job.priority:
@@ -197,7 +197,7 @@ class Lane:
         job = self.queue.pop(least)
         if job is None:
             return None, 0
-        alone = not (self.running or self.pending or job.priority < reserved)
+        alone = not (self.running or self.queue.size or self.waiting_elsewhere or job.priority < reserved)
         self.running[job] = None
         return job, self.workers if alone else 1
 
