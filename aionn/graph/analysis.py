@@ -14,8 +14,8 @@ from aionn.graph.cut import Cutter
 from aionn.graph.flat import identity
 from aionn.graph.flatten import flatten
 from aionn.graph.formula import ShapeFormula
+from aionn.graph.inference import Inference
 from aionn.graph.model import Graph
-from aionn.graph.shapes import Inference
 from aionn.graph.specs import spec_of
 from aionn.graph.view import View
 from aionn.graph.weights import Blobs, tensor_bytes
@@ -26,17 +26,15 @@ def analyse(
     graph: Graph,
     *,
     keep: Callable[[str, str], bool] | None = None,
-    shapes: bool = True,
     max_opsets: Mapping[str, int] | None = None,
 ) -> Analysis:
     """Analyse `graph` without loading its weights. Blocks.
 
     Args:
         keep: Given a local function's domain and name, whether to leave its calls in place.
-        shapes: False skips the arithmetic on symbolic sizes, so fewer shapes are known.
         max_opsets: The newest version of each domain that the main runtime takes.
     """
-    return Analysis(graph, keep, shapes, max_opsets or {})
+    return Analysis(graph, keep, max_opsets or {})
 
 
 class Analysis:
@@ -53,12 +51,11 @@ class Analysis:
         self,
         graph: Graph,
         keep: Callable[[str, str], bool] | None,
-        shapes: bool,
         max_opsets: Mapping[str, int],
     ) -> None:
         self.graph = graph
         self._model = model = flatten(graph._skeleton, graph._blobs, keep)
-        self._inference = Inference(model, shapes=shapes)
+        self._inference = Inference(model)
         self._specs = dict(graph.inputs)
         self._declared = {value.name: value.type for value in graph._skeleton.graph.value_info}
         self._cutter = Cutter(model, graph._skeleton.ir_version, max_opsets, self.spec)

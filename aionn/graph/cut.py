@@ -9,8 +9,9 @@ from onnx import FunctionProto, ModelProto, NodeProto, TensorProto, ValueInfoPro
 
 from aionn.errors import OpFailedError
 from aionn.graph.flat import FlatGraph, FlatModel, FlatNode, with_nested
+from aionn.graph.functions import FunctionKey, callee_key
 from aionn.graph.model import Graph
-from aionn.graph.nesting import FunctionKey, callee_key, contents_of, nodes_within
+from aionn.graph.nesting import contents_of, nodes_within
 from aionn.graph.opsets import means_the_same, plain_domain, schema_of, versions
 from aionn.graph.specs import OVERRIDABLE_SINCE, element_type, type_of, without_shape
 from aionn.graph.weights import Blobs, is_stub

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto, TypeProto, ValueInfoProto
 
-from aionn.graph.nesting import FunctionKey
+from aionn.graph.functions import FunctionKey
 from aionn.graph.storage import Blob
 
 

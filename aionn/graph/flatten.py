@@ -12,15 +12,8 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 from aionn.errors import BadDataError
 from aionn.graph.constants import densify, literal_tensor
 from aionn.graph.flat import FlatGraph, FlatModel, FlatNode, identity
-from aionn.graph.nesting import (
-    GRAPH_ATTRIBUTES,
-    FunctionKey,
-    callee_key,
-    check_depth,
-    function_key,
-    graphs_in,
-    nodes_within,
-)
+from aionn.graph.functions import FunctionKey, callee_key, function_key
+from aionn.graph.nesting import GRAPH_ATTRIBUTES, check_depth, graphs_in, nodes_within
 from aionn.graph.opsets import means_the_same, plain_domain, versions
 from aionn.graph.specs import OVERRIDABLE_SINCE, spec_of, type_of, without_shape
 from aionn.graph.weights import Blobs

@@ -13,8 +13,9 @@ from onnx import ModelProto
 from aionn.errors import BadDataError
 from aionn.graph import diagnosis
 from aionn.graph.external import WeightFiles, checked_location
+from aionn.graph.functions import check_functions
 from aionn.graph.model import Graph
-from aionn.graph.nesting import check_functions, contents_of
+from aionn.graph.nesting import contents_of
 from aionn.graph.storage import Blob, pin_file, store
 from aionn.graph.weights import OWN_BLOB, external_entries, is_stub
 from aionn.graph.wire import parse_skeleton

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from aionn.graph.nesting import bodies_of
 from aionn.tensors import TensorSpec
 
 if TYPE_CHECKING:
@@ -29,17 +30,6 @@ _PRODUCTS = frozenset({"FusedMatMul", "MatMul", "MatMulInteger", "MatMulNBits", 
 _KERNEL_INPUT = {"Conv": 1, "ConvInteger": 1, "DeformConv": 1, "FusedConv": 1, "QLinearConv": 3}
 _RECURRENT = frozenset({"GRU", "LSTM", "RNN"})
 _CONTRACTIONS = frozenset({"Attention", "Einsum", "GroupQueryAttention", "MultiHeadAttention"})
-
-
-def bodies_of(node: ir.Node) -> list[ir.Graph]:
-    bodies: list[ir.Graph] = []
-    for attribute in node.attributes.values():
-        # By name, so that importing a plan does not import onnx-ir.
-        if attribute.type.name == "GRAPH":
-            bodies.append(attribute.as_graph())
-        elif attribute.type.name == "GRAPHS":
-            bodies.extend(attribute.as_graphs())
-    return bodies
 
 
 def spec_bytes(spec: TensorSpec) -> int:

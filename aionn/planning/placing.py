@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from aionn.graph.nesting import bodies_of, with_bodies
 from aionn.planning.candidates import Support
-from aionn.planning.costs import bodies_of, cpu_seconds
+from aionn.planning.costs import cpu_seconds
 from aionn.planning.plan import StepKind
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
 _INTERPRETABLE = frozenset({"If", "Loop", "Scan"})
-_DEFAULT_DOMAINS = ("", "ai.onnx")
 
 
 class Choice(NamedTuple):
@@ -33,7 +33,7 @@ class Placer:
         """Where `node` goes if hand-offs are paid for, or None if nothing can run it."""
         if self._is_custom(node):
             return Choice("custom", None, "a Python op")
-        nodes = with_bodies(node)
+        nodes = list(with_bodies([node]))
         has_custom = any(map(self._is_custom, nodes[1:]))
         if _interpretable(node):
             return _interpreted("its body has a Python op") if has_custom else self._place_control_flow(nodes)
@@ -43,7 +43,7 @@ class Placer:
         return Choice("device", device, self._support.refusals(nodes, before=device) or self._why_first())
 
     def why_unplaced(self, node: ir.Node) -> str:
-        nodes = with_bodies(node)
+        nodes = list(with_bodies([node]))
         if custom := next(filter(self._is_custom, nodes[1:]), None):
             return f"its body has the Python op {custom.op_type}, which can only be inside If, Loop and Scan"
         return self._support.refusals(nodes, before=len(self._support.devices))
@@ -61,7 +61,7 @@ class Placer:
             handoff = 0.0 if joins else devices[position].handoff_time(boundary_bytes)
             return devices[position].compute_time(work) + handoff
 
-        everything = [inner for node in nodes for inner in with_bodies(node)]
+        everything = list(with_bodies(nodes))
         for peer in sorted(self._support.peers_after(device), key=time_on):
             if time_on(peer) <= time_on(device) and self._support.takes(peer, everything):
                 return Choice("device", peer, _too_small([devices[device].name]))
@@ -79,7 +79,7 @@ class Placer:
         support = self._support
         work: dict[int, list[ir.Node]] = {}
         for inner in _computing(nodes[0]):
-            if (best := support.best(with_bodies(inner))) is None:
+            if (best := support.best(list(with_bodies([inner])))) is None:
                 return _interpreted(f"no device supports {inner.op_type} in its body")
             work.setdefault(best, []).append(inner)
         names = [support.devices[device].name for device in sorted(work)]
@@ -107,32 +107,17 @@ class Placer:
         return lesser.compute_time(work) - better.compute_time(work) > better.handoff_seconds
 
 
-def with_bodies(node: ir.Node) -> list[ir.Node]:
-    """`node`, then all that its bodies compute. A Constant is a weight, which every device takes."""
-    nodes = [node]
-    for body in bodies_of(node):
-        for inner in body:
-            if not _is_constant(inner):
-                nodes += with_bodies(inner)
-    return nodes
-
-
 def _computing(node: ir.Node) -> list[ir.Node]:
     """The nodes that would be given to devices if `node` and the control flow in it were interpreted."""
     nodes = []
     for body in bodies_of(node):
         for inner in body:
-            if not _is_constant(inner):
-                nodes += _computing(inner) if _interpretable(inner) else [inner]
+            nodes += _computing(inner) if _interpretable(inner) else [inner]
     return nodes
 
 
-def _is_constant(node: ir.Node) -> bool:
-    return node.op_type == "Constant" and node.domain in _DEFAULT_DOMAINS
-
-
 def _interpretable(node: ir.Node) -> bool:
-    return node.op_type in _INTERPRETABLE and node.domain in _DEFAULT_DOMAINS
+    return node.op_type in _INTERPRETABLE and not node.domain
 
 
 def _interpreted(reason: str) -> Choice:

@@ -20,8 +20,8 @@ CONSTANTS = {
 }
 
 
-def analysed(body, header="(float[b, s] x, float[b, s] z) => (y)", **options):
-    return analyse(read_graph(parse(f"g {header} {{ {body} }}", **CONSTANTS)), **options)
+def analysed(body, header="(float[b, s] x, float[b, s] z) => (y)"):
+    return analyse(read_graph(parse(f"g {header} {{ {body} }}", **CONSTANTS)))
 
 
 @pytest.mark.parametrize(
@@ -100,9 +100,8 @@ def test_declared_shapes_are_not_believed():
 
 def test_an_unknown_op_leaves_only_its_own_values_unknown():
     source = parse("g (float[n] x) => (y) { t = me.Op(x) u = Neg(t) y = Cast<to = 7>(x) }", domains=["me"])
-    for shapes in (True, False):
-        analysis = analyse(read_graph(source), shapes=shapes)
-        assert [str(analysis.spec(name)) for name in "tuy"] == ["unknown", "unknown", "int64 (n,)"]
+    analysis = analyse(read_graph(source))
+    assert [str(analysis.spec(name)) for name in "tuy"] == ["unknown", "unknown", "int64 (n,)"]
 
 
 def test_a_long_chain_of_sizes_stays_exact():

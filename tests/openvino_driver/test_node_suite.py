@@ -21,7 +21,7 @@ _CHILDREN = 2
 
 def has_a_claimed_node(case):
     with contextlib.closing(read_graph(case.model)) as graph:
-        nodes = RecursiveGraphIterator(analyse(graph, shapes=False).nodes)
+        nodes = RecursiveGraphIterator(analyse(graph).nodes)
         return any(map(OpenVinoDevice().supports, nodes))
 
 

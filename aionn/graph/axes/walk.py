@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -17,6 +17,7 @@ from aionn.graph.axes.rules import Refusal
 from aionn.graph.axes.sizes import FOLLOWED, Size, Symbols
 from aionn.graph.axes.step import Step, Subject
 from aionn.graph.axes.values import MOST_ELEMENTS, Unknown, Value, of_elements
+from aionn.graph.nesting import bodies_of, with_bodies
 from aionn.graph.opsets import schema_of
 from aionn.tensors import TensorSpec
 
@@ -72,7 +73,7 @@ class Walk:
         """The followed axes of each output. Raises a `Refusal` with a whole sentence."""
         self._values.update(inputs)
         nodes = self._needed(self._analysis.nodes)
-        for node in _with_nested(nodes):
+        for node in with_bodies(nodes):
             if node.op_type in _RANDOM or (node.op_type == "Dropout" and self._may_train(node)):
                 raise Refusal(f"{_title(node)} draws random numbers, which calls must not share.")
         self._follow(nodes)
@@ -133,7 +134,7 @@ class Walk:
             failure = refusal
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
             failure = Refusal("has inputs or attributes that are not understood", certain=False)
-        if differs or not all(map(_is_known, _with_nested([node]))):
+        if differs or not all(map(_is_known, with_bodies([node]))):
             raise Refusal(f"{_title(node)} {failure.reason}.", certain=failure.certain)
         return self._steady_outputs(node, inputs)
 
@@ -161,7 +162,7 @@ class Walk:
     def _steady_outputs(self, node: ir.Node, inputs: Sequence[Value | None]) -> list[Value]:
         """What a node gives whose inputs are the same in both runs."""
         content = mixed((value.content() for value in inputs if value), is_real=False)
-        return [Value(None, {(): ANYTHING if _bodies(node) else content})] * len(node.outputs)
+        return [Value(None, {(): ANYTHING if bodies_of(node) else content})] * len(node.outputs)
 
     def _branches(self, node: ir.Node) -> Sequence[Value]:
         """The outputs of an `If` that goes the same way in both runs."""
@@ -262,14 +263,3 @@ def _title(node: ir.Node) -> str:
     if node.name and not re.fullmatch(rf"node_{re.escape(node.op_type)}_\d+", node.name):
         return f"The node {node.name!r} ({node.op_type})"
     return f"The {node.op_type} node that gives {node.outputs[0].name!r}"
-
-
-def _bodies(node: ir.Node) -> list[ir.Graph]:
-    return [attribute.value for attribute in node.attributes.values() if attribute.type.name == "GRAPH"]
-
-
-def _with_nested(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
-    for node in nodes:
-        yield node
-        for graph in _bodies(node):
-            yield from _with_nested(graph)

@@ -15,7 +15,8 @@ import onnx_ir as ir
 from onnx import numpy_helper
 
 from aionn.graph.flat import FlatNode
-from aionn.graph.formula import LONGEST_EXPRESSION, Size, slice_range
+from aionn.graph.formula import slice_range
+from aionn.graph.inference.symbols import LONGEST_EXPRESSION, Size
 from aionn.tensors import Array, Shape
 
 MOST_ELEMENTS = 64

@@ -15,13 +15,21 @@ import numpy as np
 import onnx_ir as ir
 from onnx import NodeProto, TensorProto, TypeProto, helper, numpy_helper, shape_inference
 
-from aionn.graph import control
 from aionn.graph.flat import FlatGraph, FlatModel, FlatNode
-from aionn.graph.folding import MOST_ELEMENTS, fold
-from aionn.graph.formula import ShapeFormula, Size, Symbols
-from aionn.graph.nesting import callee_key
+from aionn.graph.formula import ShapeFormula
+from aionn.graph.functions import callee_key
+from aionn.graph.inference import control
+from aionn.graph.inference.folding import MOST_ELEMENTS, fold
+from aionn.graph.inference.rules import (
+    BROADCASTING,
+    SHAPE_KEEPING,
+    Operand,
+    SizeRules,
+    Sizes,
+    onnx_sizes_hold,
+)
+from aionn.graph.inference.symbols import Size, Symbols
 from aionn.graph.opsets import schema_of
-from aionn.graph.sizes import BROADCASTING, SHAPE_KEEPING, Operand, SizeRules, Sizes, onnx_sizes_hold
 from aionn.graph.specs import UNKNOWN, element_type, numpy_dtype, spec_of, type_of, without_shape
 from aionn.graph.weights import is_stub
 from aionn.tensors import Array, Shape, TensorSpec
@@ -33,9 +41,8 @@ _cached_type = functools.lru_cache(maxsize=4096)(type_of)
 class Inference:
     """The specs in here have no name, and their shapes hold a `Size` for every axis."""
 
-    def __init__(self, model: FlatModel, *, shapes: bool) -> None:
+    def __init__(self, model: FlatModel) -> None:
         self._model = model
-        self._is_thorough = shapes
         self._symbols = Symbols()
         self._rules = SizeRules(self._symbols, model.opsets)
         self._specs: dict[str, TensorSpec] = {}
@@ -113,7 +120,7 @@ class Inference:
         outputs += [UNKNOWN] * (len(node.outputs) - len(outputs))
         if is_standard and not onnx_sizes_hold(node, [self._shape(name) for name in node.reads]):
             outputs = [replace(spec, shape=spec.shape and (None,) * len(spec.shape)) for spec in outputs]
-        if is_standard and self._is_thorough and any(map(_is_open, outputs)):
+        if is_standard and any(map(_is_open, outputs)):
             for index, sizes in enumerate(self._rules.shapes(node, self._operands(node))[: len(outputs)]):
                 outputs[index] = _completed(outputs[index], sizes)
         for name, spec in zip(node.outputs, outputs, strict=False):
@@ -121,8 +128,7 @@ class Inference:
                 self._set(name, spec)
         if is_standard and len(node.outputs) == 1:
             self._follow_unranked(node)
-            if self._is_thorough:
-                self._follow_elements(node)
+            self._follow_elements(node)
 
     def _ask_onnx(self, node: FlatNode, inputs: Sequence[TensorSpec]) -> list[TensorSpec]:
         proto = node.proto

@@ -17,8 +17,9 @@ import onnx_shape_inference  # type: ignore[import-untyped]
 from onnx import TensorProto
 
 from aionn.graph.flat import FlatNode
-from aionn.graph.folding import calculate, plain, slice_arguments, symbolic
-from aionn.graph.formula import Size, Symbols, slice_range
+from aionn.graph.formula import slice_range
+from aionn.graph.inference.folding import calculate, plain, slice_arguments, symbolic
+from aionn.graph.inference.symbols import Size, Symbols
 from aionn.tensors import Array
 
 Sizes: TypeAlias = Sequence[Size | None]
