@@ -108,7 +108,10 @@ def run_node(
         values = _as_list(inputs)
         if len(values) != len(names):
             raise aionn.BadDataError(f"The node takes the inputs {names}, but got {len(values)} values.")
-        inputs = dict(zip(names, values, strict=True))
+        inputs = {}
+        for name, value in zip(names, values, strict=True):
+            if inputs.setdefault(name, value) is not value:
+                raise aionn.BadDataError(f"The node takes {name!r} twice, so give one array in both places.")
     declared = [helper.make_value_info(name, _type_of(name, value)) for name, value in inputs.items()]
     outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
     for output, (dtype, shape) in zip(outputs, outputs_info or (), strict=False):
