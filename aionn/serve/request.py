@@ -24,6 +24,7 @@ _STRING_BYTES = 128
 _PRIORITIES = {0: None, 1: Priority.HIGH, 2: Priority.MEDIUM}
 _UNSUPPORTED = ("classification", "shared_memory_region")
 _NO_PARAMETERS: dict[str, Any] = {}
+_EXAMPLE = '{"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [0.5, 1]}]}'
 
 
 @dataclass(slots=True)
@@ -56,7 +57,7 @@ def parse_request(
     else:
         document, long_arrays = yield from documents.read_long(body, position)
     if type(document) is not dict or type(entries := document.get("inputs")) is not list:
-        raise BadDataError('the request must be a JSON object with a list of "inputs"')
+        raise BadDataError(f'the request must be a JSON object with a list of "inputs", such as {_EXAMPLE}')
     request = _read_options(document, outputs)
     tensors, room = request.inputs, limits.tensor_bytes
     for entry in entries:
@@ -138,7 +139,8 @@ def _read_type(name: str, entry: dict[str, Any]) -> tuple[str, list[int], int]:
         else:
             return datatype, shape, size
     raise BadDataError(
-        f"the shape of input {name!r} must be a list of up to {_MOST_AXES} sizes, not {quoted(shape)}"
+        f"the shape of input {name!r} must be a list of up to {_MOST_AXES} sizes, not {quoted(shape)}. "
+        "Give the sizes of its data, also where the model has -1."
     )
 
 

@@ -152,7 +152,8 @@ class Routes:
 
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    message = f"{error.detail}: {quoted(request.method)} on {quoted(request.scope['path'])}"
+    asked = f"{quoted(request.method)} on {quoted(request.scope['path'])}"
+    message = f"{error.detail}: {asked}. /openapi.json lists the routes."
     response = await error_response(request, HttpError(error.status_code, message))
     response.headers.update(error.headers or {})
     return response

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -116,6 +117,15 @@ async def test_maps_and_sequences_come_as_a_string_of_json_for_each_item(engine)
     maps, rows = (await client.post(INFER, json=x_is([0.25, 0.75], [1, 0]))).json()["outputs"]
     assert list(map(json.loads, maps["data"])) == [{"no": 0.25, "yes": 0.75}, {"no": 1, "yes": 0}]
     assert json.loads(rows["data"][1]) == {"datatype": "FP32", "shape": [1, 2], "data": [1, 0]}
+
+
+async def test_the_request_in_the_manual_gets_the_answer_in_the_manual(engine):
+    page = (Path(__file__).parents[2] / "docs/serving.md").read_text("utf-8")
+    path, body, answer = re.search(r":8000(\S+) \\\n +-d '(.+)'\n```\n\n```json\n(.+)", page).groups()
+    graph = "g (float[batch, 4] x) => (float[batch, 4] y) { a = Add(x, x)  y = Relu(a) }"
+    client = client_of(create_app({"scorer": await engine.load(models.parse(graph))}))
+    assert (await client.post(path, content=body)).text == answer
+    assert '"datatype": "FP32"' in refusal(await client.post(path, json={"x": [[1, 2, 3, -4]]}), 400)
 
 
 async def test_wrong_arguments_are_refused_at_once(engine, model):
