@@ -1,8 +1,9 @@
 """Run neural networks from async Python."""
 
+from aionn.default import allocate, download, list_devices, load, register_op, stats
 from aionn.devices import Device
 from aionn.devices.registry import DeviceInfo
-from aionn.engine import Engine, allocate, download, list_devices, load, register_op, stats
+from aionn.engine import Engine
 from aionn.errors import (
     AionnError,
     BadDataError,

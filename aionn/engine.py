@@ -1,4 +1,4 @@
-"""The engine, and the default one behind `aionn.load`."""
+"""The engine: devices, their workers, and the models loaded on them."""
 
 from __future__ import annotations
 
@@ -6,19 +6,18 @@ import inspect
 import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Self
 
 from aionn import loops, process
 from aionn.devices.contract import Device
-from aionn.devices.registry import DeviceInfo, survey
 from aionn.errors import BadDataError, BadStateError
 from aionn.execution import allocation
 from aionn.execution.batching.settings import Batching, check_batching
 from aionn.execution.cache import check_cache_dir
 from aionn.execution.dispatch import Dispatcher
 from aionn.execution.loaded import models_of
-from aionn.execution.loading import Loading, Progress, start_download
+from aionn.execution.loading import Loading
 from aionn.execution.options import check_count, check_priority, check_seconds
 from aionn.execution.placing import Request
 from aionn.execution.runtime import CustomOp, Runtime
@@ -27,7 +26,6 @@ from aionn.graph import ModelSource
 from aionn.memory.memory import Memory
 from aionn.model import CompiledModel
 from aionn.scheduling.queue import Priority
-from aionn.signals import Signal
 from aionn.tensors import TensorSpec
 from aionn.usage import Stats, Usage
 
@@ -54,6 +52,8 @@ class Engine:
         self._candidates = _check_devices(devices)
         if check_seconds("rest_seconds", rest_seconds) is None or rest_seconds < 0:
             raise BadDataError(f"rest_seconds must be zero or more, not {rest_seconds!r}")
+        if not isinstance(inline, bool):
+            raise BadDataError(f"inline must be True or False, not {inline!r}")
         if memory_limit is None:
             memory_limit = process.usable_memory() // 2
         self._runtime = Runtime(
@@ -81,15 +81,12 @@ class Engine:
         return Stats(
             models=_by_name((model.graph.name, model.usage()) for model in models_of(runtime)),
             devices=_by_name(
-                (
-                    lane.name,
-                    lane.tally.usage(queued=lane.pending, running=len(lane.running)),
-                )
+                (lane.name, lane.tally.usage(queued=lane.pending, running=len(lane.running)))
                 for lane in lanes
             ),
         )
 
-    def trace(self, path: str | os.PathLike[str]) -> Trace:
+    def trace(self, path: str | os.PathLike[str]) -> AbstractAsyncContextManager[None]:
         """`async with engine.trace("trace.json"):` records a timeline that Perfetto opens.
 
         It shows queueing, steps, fences, retries and fallbacks of the calls that begin and end inside.
@@ -216,81 +213,3 @@ def _check_devices(devices: Any) -> list[str | Device]:
         if by_name.setdefault(name, device) != device:
             raise BadDataError(f"two different devices are named {name!r}. Give each its own name.")
     return list(by_name.values())
-
-
-_default: dict[None, Engine] = {}
-
-
-def _default_engine() -> Engine:
-    engine = _default.get(None)
-    if engine is not None and engine._runtime.forked:
-        _default.clear()
-        engine = None
-    # Two threads may each make one. An unused engine holds nothing, so the loser is just dropped.
-    return engine or _default.setdefault(None, Engine())
-
-
-async def load(
-    source: ModelSource,
-    *,
-    devices: Iterable[str | Device] | None = None,
-    fallback: bool | None = None,
-    batch: bool | Batching | None = None,
-    priority: Priority = Priority.MEDIUM,
-    cache_dir: str | os.PathLike[str] | None = None,
-    samples: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
-) -> CompiledModel:
-    """Read a model and prepare it on the default engine.
-
-    `source` is a path, bytes, an `onnx.ModelProto`, an `onnx_ir.Model` or "hf://owner/repo/path".
-    With `devices` the model runs only there, unless `fallback` is true; without, it is placed
-    automatically and may fall back to the CPU. With `batch`, calls that wait together share a run.
-    `priority` is the default for its calls. `cache_dir` keeps compiled models and measurements between
-    runs. `samples` are typical inputs, on which several candidate devices are timed and checked.
-    """
-    return await _default_engine().load(
-        source,
-        devices=devices,
-        fallback=fallback,
-        batch=batch,
-        priority=priority,
-        cache_dir=cache_dir,
-        samples=samples,
-    )
-
-
-async def allocate(roles: Iterable[TensorSpec], shape: Sequence[int | None] | None = None) -> Memory:
-    """`Engine.allocate` on the default engine."""
-    return await _default_engine().allocate(roles, shape)
-
-
-def stats() -> Stats:
-    """`Engine.stats` of the default engine."""
-    return _default_engine().stats()
-
-
-def register_op(op_type: str, function: Callable[..., Any], *, domain: str = "") -> None:
-    """`Engine.register_op` on the default engine."""
-    _default_engine().register_op(op_type, function, domain=domain)
-
-
-async def download(url: str, progress: Progress | None = None) -> Path:
-    """Fetch "hf://owner/repo[@revision]/path" into the Hugging Face cache, and return its path.
-
-    `progress(done_bytes, total_bytes_or_None)` is called from another thread.
-    """
-    stopped: Signal[None] = Signal()
-    fetched = start_download(url, progress, stopped)
-    try:
-        await loops.wait(fetched)
-    finally:
-        stopped.settle()
-    return fetched.result()
-
-
-async def list_devices() -> list[DeviceInfo]:
-    """Every device that aionn knows, with why it is absent where it is."""
-    runtime = _default_engine()._runtime
-    surveyed = runtime.background.call(lambda: survey(runtime.threads))
-    await loops.wait(surveyed)
-    return surveyed.result()

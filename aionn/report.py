@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
-from aionn.errors import ResultCode
+from aionn.errors import BadDataError, ResultCode
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +81,16 @@ class Outputs(Mapping[str, Any]):
         try:
             return self._values[name]
         except KeyError:
-            raise KeyError(f"no output {name!r}: the model's outputs are {list(self._values)}") from None
+            hint = " Ask by name, or unpack .values()." if isinstance(name, int) else ""
+            raise KeyError(
+                f"no output {name!r}: the model's outputs are {list(self._values)}.{hint}"
+            ) from None
+
+    def __array__(self, *_arguments: object, **_options: object) -> NoReturn:
+        # NumPy would make an array of the names.
+        raise BadDataError(
+            f"this holds all outputs of a call. Pick one by its name, of {list(self._values)}."
+        )
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._values)

@@ -1,0 +1,99 @@
+"""The package's own functions, which need no engine of the caller's."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from aionn import loops
+from aionn.devices.contract import Device
+from aionn.devices.registry import DeviceInfo, survey
+from aionn.engine import Engine
+from aionn.execution.batching.settings import Batching
+from aionn.execution.loading import Progress, start_download
+from aionn.graph import ModelSource
+from aionn.memory.memory import Memory
+from aionn.model import CompiledModel
+from aionn.scheduling.queue import Priority
+from aionn.signals import Signal
+from aionn.tensors import TensorSpec
+from aionn.usage import Stats
+
+_default: dict[None, Engine] = {}
+
+
+def _default_engine() -> Engine:
+    engine = _default.get(None)
+    if engine is not None and engine._runtime.forked:
+        _default.clear()
+        engine = None
+    # Two threads may each make one. An unused engine holds nothing, so the loser is just dropped.
+    return engine or _default.setdefault(None, Engine())
+
+
+async def load(
+    source: ModelSource,
+    *,
+    devices: Iterable[str | Device] | None = None,
+    fallback: bool | None = None,
+    batch: bool | Batching | None = None,
+    priority: Priority = Priority.MEDIUM,
+    cache_dir: str | os.PathLike[str] | None = None,
+    samples: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+) -> CompiledModel:
+    """Read a model and prepare it on the default engine.
+
+    `source` is a path, bytes, an `onnx.ModelProto`, an `onnx_ir.Model` or "hf://owner/repo/path".
+    With `devices` the model runs only there, unless `fallback` is true; without, it is placed
+    automatically and may fall back to the CPU. With `batch`, calls that wait together share a run.
+    `priority` is the default for its calls. `cache_dir` keeps compiled models and measurements between
+    runs. `samples` are typical inputs, on which several candidate devices are timed and checked.
+    """
+    return await _default_engine().load(
+        source,
+        devices=devices,
+        fallback=fallback,
+        batch=batch,
+        priority=priority,
+        cache_dir=cache_dir,
+        samples=samples,
+    )
+
+
+async def allocate(roles: Iterable[TensorSpec], shape: Sequence[int | None] | None = None) -> Memory:
+    """`Engine.allocate` on the default engine."""
+    return await _default_engine().allocate(roles, shape)
+
+
+def stats() -> Stats:
+    """`Engine.stats` of the default engine."""
+    return _default_engine().stats()
+
+
+def register_op(op_type: str, function: Callable[..., Any], *, domain: str = "") -> None:
+    """`Engine.register_op` on the default engine."""
+    _default_engine().register_op(op_type, function, domain=domain)
+
+
+async def download(url: str, progress: Progress | None = None) -> Path:
+    """Fetch "hf://owner/repo[@revision]/path" into the Hugging Face cache, and return its path.
+
+    `progress(done_bytes, total_bytes_or_None)` is called from another thread.
+    """
+    stopped: Signal[None] = Signal()
+    fetched = start_download(url, progress, stopped)
+    try:
+        await loops.wait(fetched)
+    finally:
+        stopped.settle()
+    return fetched.result()
+
+
+async def list_devices() -> list[DeviceInfo]:
+    """Every device that aionn knows, with why it is absent where it is."""
+    runtime = _default_engine()._runtime
+    surveyed = runtime.background.call(lambda: survey(runtime.threads))
+    await loops.wait(surveyed)
+    return surveyed.result()
