@@ -138,6 +138,11 @@ async def test_growth_stops_at_the_memory_limit():
         with fails("RESOURCE_EXHAUSTED_PERSISTENT", match="memory_limit"):
             await model(np.ones(1000, np.float32))
         assert (await model(np.ones(500, np.float32)))["y"].shape == (1, 500)
+        lenient = await engine.load(nonzero(), devices=[FakeDevice("any")], fallback=True)
+        assert attempts((await lenient(np.ones(1000, np.float32))).report)[1:] == [
+            (0, "any", "RESOURCE_EXHAUSTED_PERSISTENT"),
+            (None, "cpu", OK),
+        ]
 
 
 async def test_a_device_that_never_has_enough_cannot_make_the_engine_loop():
