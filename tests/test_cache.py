@@ -13,6 +13,7 @@ import pytest
 from structlog.testing import capture_logs
 
 import aionn
+from aionn.devices import ProviderDevice
 from tests.support import fails, models
 from tests.support.measured import Unrated
 
@@ -56,6 +57,14 @@ async def test_the_key_covers_content_device_and_version(tmp_path):
     assert await answer(adder(5), tmp_path) == (6, [])
     for device in (Unrated("a"), Unrated("b"), Unrated("a", version="2")):
         assert await answer(adder(1), tmp_path, devices=[device]) == (2, [])
+
+
+def test_a_providers_options_are_part_of_its_version():
+    devices = [ProviderDevice("CPUExecutionProvider", {"use_arena": value}) for value in (0, 0, 1)]
+    for device in devices:
+        device.open()
+        device.close()
+    assert devices[0].version == devices[1].version != devices[2].version
 
 
 @pytest.mark.parametrize("external", [False, True])
