@@ -28,6 +28,8 @@ def analysed(body, header="(float[b, s] x, float[b, s] z) => (y)"):
     "body",
     [
         "y = Add(x, z)",
+        'y = Einsum<equation = "...k,...k">(x, z)',
+        'y = Einsum<equation = "bk,bk->kb">(x, z)',
         "y = Reshape(x, back)",
         "y = Concat<axis = 0>(x, x)",
         "y = Pad(x, pads)",
@@ -36,6 +38,7 @@ def analysed(body, header="(float[b, s] x, float[b, s] z) => (y)"):
         "t = Shape(z) y = Expand(x, t)",
         "t = Shape(x) u = Add(t, one) y = ConstantOfShape(u)",
         "t = Shape(z) y = Tile(x, t)",
+        "t = Shape(x) u = Tile(x, t) a, c = Split<axis = 1, num_outputs = 2>(u) y = Reshape(a, back)",
         "t = Transpose(z) y = MatMul(z, t)",
         "t = Shape<end = 1>(x) u = Concat<axis = 0>(t, back) v = Add(x, z) y = Reshape(v, u)",
         "t = Unsqueeze(z, one) y = Conv<strides = [2], pads = [1, 1]>(t, kernel)",

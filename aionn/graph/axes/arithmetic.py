@@ -25,6 +25,7 @@ from aionn.graph.axes.step import (
     without,
 )
 from aionn.graph.axes.values import Value, Zone
+from aionn.graph.einsum import einsum_labels
 
 _ELEMENTWISE = """
 Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast Ceil
@@ -260,24 +261,11 @@ def _scaled(cell: Cell) -> Content:
 
 
 def _einsum(step: Step) -> list[Value]:
-    terms, arrow, result = step.attribute("equation").replace(" ", "").partition("->")
     values = [step.data(index) for index in step.present()]
-    operands = [
-        (value, _letters(term, value.rank)) for term, value in zip(terms.split(","), values, strict=True)
-    ]
-    if any(len(set(labels)) < len(labels) for _, labels in operands):
+    inputs, output = einsum_labels(step.attribute("equation"), [value.rank for value in values])
+    if any(len(set(labels)) < len(labels) for labels in inputs):
         raise Refusal("takes a diagonal", certain=False)
-    if not arrow:
-        result = "..." + "".join(
-            sorted(letter for letter in terms if letter.isalpha() and terms.count(letter) == 1)
-        )
-    hidden = max(sum(isinstance(label, int) for label in labels) for _, labels in operands)
-    return [contract(step, operands, _letters(result, len(result.replace("...", "")) + hidden))]
-
-
-def _letters(term: str, rank: int) -> list[Hashable]:
-    before, dots, after = term.partition("...")
-    return [*before, *(range(len(before) + len(after) - rank, 0) if dots else ()), *after]
+    return [contract(step, list(zip(values, inputs, strict=True)), output)]
 
 
 RULES: dict[str, Rule] = {

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,7 +27,10 @@ _KEEP_ELEMENTS = {"Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"}
 
 @functools.lru_cache(maxsize=4096)
 def symbolic(size: Size) -> int | ir.SymbolicDim:
-    return size if isinstance(size, int) else ir.SymbolicDim(size)
+    if isinstance(size, int):
+        return size
+    # onnx-ir reads -a**2 as (-a)**2.
+    return ir.SymbolicDim(re.sub(r"-(?=[a-zA-Z(])", "-1*", size) if "**" in size else size)
 
 
 def plain(size: int | ir.SymbolicDim) -> Size | None:

@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 import onnx_shape_inference  # type: ignore[import-untyped]
 from onnx import TensorProto
 
+from aionn.graph.einsum import einsum_labels
 from aionn.graph.flat import FlatNode
 from aionn.graph.formula import slice_range
 from aionn.graph.inference.folding import calculate, plain, slice_arguments, symbolic
@@ -80,6 +81,8 @@ class SizeRules:
             return [self._broadcast(shapes)]
         if op_type == "MatMul" and len(shapes) == 2 and min(map(len, shapes)) >= 2:
             return [[*self._broadcast([shape[:-2] for shape in shapes]), first[-2], shapes[1][-1]]]
+        if op_type == "Einsum" and len(shapes) == len(operands):
+            return [self._einsum(node, shapes)]
         if op_type == "Expand" and (wanted := operands[-1].elements) is not None:
             return [self._broadcast([first, self._named(wanted)])]
         if op_type == "ConstantOfShape" and (wanted := operands[0].elements) is not None:
@@ -100,6 +103,17 @@ class SizeRules:
     def _broadcast(self, shapes: Sequence[Sequence[Size]]) -> list[Size]:
         columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
         return [self._symbols.broadcast(column) for column in columns][::-1]
+
+    def _einsum(self, node: FlatNode, shapes: Sequence[Sequence[Size]]) -> Sizes | None:
+        columns: dict[Hashable, list[Size]] = {}
+        try:
+            inputs, output = einsum_labels(node.attribute("equation").s.decode(), list(map(len, shapes)))
+            for labels, shape in zip(inputs, shapes, strict=True):
+                for label, size in zip(labels, shape, strict=True):
+                    columns.setdefault(label, []).append(size)
+            return [self._symbols.broadcast(columns[label]) for label in output]
+        except (KeyError, ValueError):
+            return None
 
     def _slice(self, node: FlatNode, shape: Sequence[Size], operands: Sequence[Operand]) -> Sizes | None:
         sizes: list[Size | None] = list(shape)
@@ -159,7 +173,7 @@ def onnx_sizes_hold(node: FlatNode, input_shapes: Sequence[Sequence[Size] | None
     if op_type == "Attention" or (op_type == "Resize" and b"not_" in node.attribute(_ASPECT_POLICY).s):
         # Here it takes a symbolic size for 0, or ignores it.
         return all(shape is not None and all(type(size) is int for size in shape) for shape in input_shapes)
-    return op_type not in ("MaxUnpool", "STFT")
+    return op_type not in ("Einsum", "MaxUnpool", "STFT")
 
 
 def _suits_package(node: FlatNode, operands: Sequence[Operand]) -> bool:
