@@ -21,6 +21,8 @@ ROW_TYPES = (list, tuple, range, deque)
 # Elements for one C call: few enough that the GIL is offered about every millisecond.
 _OBJECT_CHUNK = 1 << 13
 _NUMBER_CHUNK = 1 << 16
+_TEXT_CHUNK_BYTES = 1 << 20
+_VARIABLE_TEXT_CHUNK = 64
 _MOST_AXES = 64  # NumPy's limit
 
 
@@ -78,12 +80,19 @@ def _read_array(array: Array, target: DType) -> Array:
         return array
     check_cast(array.dtype, target)
     if as_objects:
-        pieces = (read_scalars(chunk.tolist(), target) for chunk in _chunks(array, _OBJECT_CHUNK))
+        pieces = (read_scalars(chunk.tolist(), target) for chunk in _chunks(array, _objects_at_once(array)))
     elif array.size <= _NUMBER_CHUNK:
         return cast_numbers(array.ravel(), target).reshape(array.shape)
     else:
         pieces = (cast_numbers(chunk, target) for chunk in _chunks(array, _NUMBER_CHUNK))
     return _join(pieces, array.shape, target)
+
+
+def _objects_at_once(array: Array) -> int:
+    """Fewer for NumPy's own strings, whose text is copied into each object."""
+    if array.dtype.kind == "T":
+        return _VARIABLE_TEXT_CHUNK
+    return min(_OBJECT_CHUNK, _TEXT_CHUNK_BYTES // (array.itemsize or 1) or 1)
 
 
 def _is_plain_text(chunk: Array) -> bool:

@@ -36,9 +36,11 @@ def check_value(spec: TensorSpec, value: Any) -> int:
     if _is_ready(spec, value):
         return 0
     try:
-        return _check(spec, value)
+        cost = _check(spec, value)
     except UnfitError as unfit:
         raise _bad_data(spec, unfit) from unfit.__cause__
+    # However few strings there are, each may be of any length.
+    return max(cost, _UNKNOWN_COST) if cost and spec.dtype == object else cost
 
 
 def read_value(spec: TensorSpec, value: Any) -> Any:
