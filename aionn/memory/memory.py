@@ -61,7 +61,7 @@ class Memory:
 
     @classmethod
     def shared(cls, nbytes: int) -> Self:
-        """Zeroed host memory. All its pages are reserved now, which takes a moment for a large one."""
+        """Zeroed host memory. Blocks while its pages are reserved, so make a large one on a thread."""
         return cls(shared_bytes(_whole("nbytes", nbytes)))
 
     @classmethod
