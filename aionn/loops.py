@@ -33,7 +33,7 @@ class _Mailbox:
         self._due: deque[asyncio.Future[None]] = deque()
         self._scheduled = False
         self._bell: int | None = None
-        if sys.platform == "linux":
+        if sys.platform == "linux" and hasattr(os, "eventfd"):
             # `call_soon_threadsafe` and its socket would make each hand-off half as long again.
             with contextlib.suppress(OSError, NotImplementedError):
                 bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)

@@ -17,6 +17,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Protocol
 
+from aionn.errors import WorkCancelledError
+
 # How long exit waits for a driver that may never return.
 _EXIT_GRACE = 1.0
 
@@ -25,8 +27,8 @@ class ThreadOwner(Protocol):
     def after_fork(self) -> None:
         """Called in the child, where none of the owner's threads exist and its locks may be held."""
 
-    def before_exit(self) -> Callable[[float], object]:
-        """Tell all work to stop, and return a function that waits for that, for so many seconds."""
+    def before_exit(self) -> Callable[[float], object] | None:
+        """Tell all work to stop. It may return a function that waits for that, for so many seconds."""
 
 
 _owners: weakref.WeakValueDictionary[int, ThreadOwner] = weakref.WeakValueDictionary()
@@ -44,8 +46,24 @@ def scratch_prefix(pid: int) -> str:
     return f"aionn-{pid}-"
 
 
-exiting = threading.Event()
-"""Once it is set, whoever was not yet watched must start no long native call."""
+_exiting = threading.Event()
+# Each is held for as long as its call lasts.
+_native_calls: set[threading.Lock] = set()
+
+
+@contextlib.contextmanager
+def native_call() -> Iterator[None]:
+    """Around C++ that lets go of the GIL, and always ends. Exit waits for it, and lets none begin."""
+    lasts = threading.Lock()
+    with lasts:
+        # Listed first and checked second, while exit does the reverse: one of the two sees the other.
+        _native_calls.add(lasts)
+        try:
+            if _exiting.is_set():
+                raise WorkCancelledError("the interpreter is exiting")
+            yield
+        finally:
+            _native_calls.discard(lasts)
 
 
 def watch(owner: ThreadOwner) -> None:
@@ -63,16 +81,20 @@ def _after_fork() -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
         owner.after_fork()
     _owners.clear()
+    _native_calls.clear()
 
 
 @atexit.register
 def _before_exit() -> None:
-    exiting.set()
+    _exiting.set()
     # A daemon thread that comes back from native code during finalization aborts the process.
     waits = [owner.before_exit() for owner in _watched()]
     deadline = time.monotonic() + _EXIT_GRACE
-    for wait in waits:
+    for wait in filter(None, waits):
         wait(max(0.0, deadline - time.monotonic()))
+    for lasts in _native_calls.copy():
+        with lasts:
+            pass
 
 
 if hasattr(os, "register_at_fork"):

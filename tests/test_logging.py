@@ -96,6 +96,25 @@ async def test_without_structlog_set_up_events_go_to_the_standard_logger(engine,
     assert "request=7" in message
 
 
+async def test_a_change_of_structlogs_level_holds_from_the_next_call(engine, events):
+    model = await engine.load(models.double())
+    for level, logged in [(logging.INFO, 0), (logging.DEBUG, 1), (logging.INFO, 1)]:
+        structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(level))
+        await model.run(x(1))
+        assert len(named(events, "run.finished")) == logged
+
+
+async def test_structlog_on_top_of_the_standard_logger_follows_its_level(engine, events, caplog):
+    model = await engine.load(models.double())
+    structlog.configure(
+        wrapper_class=structlog.stdlib.BoundLogger, logger_factory=structlog.stdlib.LoggerFactory()
+    )
+    for level, logged in [(logging.INFO, 0), (logging.DEBUG, 1), (logging.INFO, 1)]:
+        with caplog.at_level(level, "aionn"):
+            await model.run(x(1))
+        assert len(named(events, "run.finished")) == logged
+
+
 @pytest.mark.usefixtures("events")
 async def test_a_processor_that_raises_fails_no_call(engine):
     structlog.configure(processors=[lambda *_: 1 / 0])

@@ -3,10 +3,12 @@
 import asyncio
 import gc
 import sys
+import time
 from functools import partial
 
 import anyio
 import numpy as np
+import psutil
 import pytest
 import trio
 
@@ -19,6 +21,11 @@ if sys.platform != "win32":
     RUNNERS["uvloop"] = partial(anyio.run, backend_options={"use_uvloop": True})
 
 on_every_loop = pytest.mark.parametrize("run", RUNNERS.values(), ids=RUNNERS)
+
+
+def descriptors():
+    me = psutil.Process()
+    return me.num_handles() if sys.platform == "win32" else me.num_fds()
 
 
 async def count_concurrently(model, callers=30):
@@ -105,7 +112,37 @@ def test_one_model_serves_one_loop_after_another():
     model = asyncio.run(aionn.load(models.counter()))
     for run in [*RUNNERS.values()] * 2:
         run(count_concurrently, model)
-    asyncio.run(model.aclose())
+    deadline = time.monotonic() + 5
+
+
+def test_loops_that_take_turns_leave_no_descriptor_behind():
+    model = asyncio.run(aionn.load(models.counter()))
+    gc.collect()
+    before = descriptors()
+    loops = [asyncio.new_event_loop() for _ in range(2)]
+    opened = descriptors()
+    for loop in loops * 10:
+        assert loop.run_until_complete(model(5))["total"] == 5
+    assert descriptors() <= opened + len(loops)
+    for loop in loops:
+        loop.close()
+    deadline = time.monotonic() + 5
+    while descriptors() > before:  # A worker may still be on its way out of the last wake-up.
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+async def test_a_loop_that_cannot_watch_descriptors_is_woken_too(engine):
+    class LikeTheOneOfWindows(asyncio.SelectorEventLoop):
+        def add_reader(self, *_):
+            raise NotImplementedError
+
+    def serve():
+        with asyncio.Runner(loop_factory=LikeTheOneOfWindows) as runner:
+            return runner.run(model(5))
+
+    model = await engine.load(models.counter())
+    assert (await asyncio.to_thread(serve))["total"] == 5
 
 
 async def test_trio_as_a_guest_of_asyncio(engine):

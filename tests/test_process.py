@@ -71,6 +71,19 @@ async def test_exit_is_clean_when_a_kernel_returns_while_the_interpreter_shuts_d
     await scripts.output_of(program("a huge MatMul", rest))
 
 
+async def test_a_load_that_exit_cuts_short_does_not_look_for_another_way(minilm_path):
+    rest = """
+        import atexit
+
+        loop = asyncio.new_event_loop()
+        loop.set_exception_handler(lambda *_: None)
+        loop.run_until_complete(start())
+        atexit._run_exitfuncs()
+        print("it is planning" if "aionn.graph.analysis" in sys.modules else "it has stopped")
+    """
+    assert await scripts.output_of(program("a load", rest), minilm_path) == ["it has stopped"]
+
+
 async def test_exit_does_not_wait_for_a_driver_that_never_returns():
     await scripts.output_of("""
         async def main():

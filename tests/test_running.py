@@ -63,6 +63,10 @@ async def test_outputs_are_a_mapping_in_the_models_order(engine):
     assert outputs.get("y") is None
     with pytest.raises(KeyError, match=r"\['z', 'a'\]"):
         outputs["y"]
+    with pytest.raises(KeyError, match="Ask by name"):
+        outputs[0]
+    with fails("BAD_DATA", match="Pick one by its name"):
+        np.asarray(outputs)
 
 
 async def test_keywords_of_the_short_form_are_always_inputs(engine):
@@ -180,7 +184,9 @@ async def test_a_wrong_option_is_named(engine, options):
 
 
 @pytest.mark.parametrize(
-    "options", [{"threads": 0}, {"threads": 1.5}, {"max_pending": -1}, {"devices": 3}], ids=str
+    "options",
+    [{"threads": 0}, {"threads": 1.5}, {"max_pending": -1}, {"inline": "no"}, {"devices": 3}],
+    ids=str,
 )
 def test_a_wrong_engine_option_is_named(options):
     with fails("BAD_DATA", match=next(iter(options))):

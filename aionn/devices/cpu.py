@@ -86,7 +86,6 @@ class CpuProgram(Program):
         self._closed = False
         self._building: Any = None
         self._builder: threading.Thread | None = None
-        self._in_build = threading.Lock()
         self._may_build = threading.Lock()
         self._wanted_for = 0.0
         self._runners: dict[bool, Runner] = {}
@@ -133,7 +132,7 @@ class CpuProgram(Program):
         return self._first(inputs, self._quiet)
 
     def close(self) -> None:
-        self.before_exit()(0.0)
+        self.before_exit()
         if self._builder is not None:
             self._builder.join()
         self._runners.clear()
@@ -142,16 +141,10 @@ class CpuProgram(Program):
     def after_fork(self) -> None:
         self._builder = None
 
-    def before_exit(self) -> Callable[[float], None]:
+    def before_exit(self) -> None:
         self._closed = True
         if (options := self._building) is not None:
             options.set_load_cancellation_flag(True)
-        return self._await_build
-
-    def _await_build(self, _patience: float) -> None:
-        # However long it takes: a cancelled build always ends, and aborts the process if that is too late.
-        with self._in_build:
-            pass
 
     def _note_wanted(self, pooled: bool, seconds: float) -> None:
         if seconds < _LONG_RUN:
@@ -182,9 +175,7 @@ class CpuProgram(Program):
         else:
             options.add_session_config_entry("session.intra_op.spin_duration_us", _SPIN_MICROSECONDS)
         options.add_session_config_entry("session.load_model_format", "ONNX")
-        with source as model, self._in_build:
-            if process.exiting.is_set():
-                raise WorkCancelledError("the interpreter is exiting")
+        with source as model, process.native_call():
             try:
                 session = ort.InferenceSession(
                     model,
@@ -194,6 +185,9 @@ class CpuProgram(Program):
                     disabled_optimizers=UNSOUND_OPTIMIZERS,
                 )
             except Exception as error:
+                error.__traceback__ = None  # It holds the half-made session.
+                if self._closed:  # Not a refusal, or the load would go on to look for another way.
+                    raise WorkCancelledError("the model was closed while it loaded") from error
                 raise load_error(error, self._graph.name) from error
         return make_runner(session, self._graph.inputs, self._graph.outputs)
 

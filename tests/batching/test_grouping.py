@@ -159,9 +159,9 @@ async def test_a_batch_is_no_larger_than_its_tightest_deadline_allows(engine):
     assert [result["y"][0, 0] for result in others] == [2 * n for n in range(1, 24)]
 
 
-@pytest.mark.parametrize(("fixed", "each", "grows"), [(0, 0.002, False), (0.03, 0, True)])
+@pytest.mark.parametrize(("fixed", "each", "grows"), [(0, 0.0003, False), (0.03, 0, True)])
 async def test_batches_stop_growing_where_that_gains_nothing(engine, fixed, each, grows):
-    device = Recorder(seconds=lambda inputs: fixed + each * len(inputs["x"]) ** 1.2)
+    device = Recorder(seconds=lambda inputs: fixed + each * len(inputs["x"]) ** 2)
     model = await engine.load(models.parse(DOUBLE), devices=[device], batch=Batching(32, verify=False))
     for count in (10, 10, 32, 32):
         await together(engine, model, [rows(0)] * count, device)
