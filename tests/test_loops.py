@@ -112,7 +112,7 @@ def test_one_model_serves_one_loop_after_another():
     model = asyncio.run(aionn.load(models.counter()))
     for run in [*RUNNERS.values()] * 2:
         run(count_concurrently, model)
-    deadline = time.monotonic() + 5
+    asyncio.run(model.aclose())
 
 
 def test_loops_that_take_turns_leave_no_descriptor_behind():
