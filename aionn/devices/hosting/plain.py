@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from aionn import process
+from aionn.devices.checks import check_fit
 from aionn.devices.contract import Device, DeviceTensor
 from aionn.devices.hosting.messages import Room
-from aionn.errors import BadDataError, OpFailedError, OutOfMemoryError
-from aionn.tensors import Array, shape_fits, shape_text
+from aionn.errors import OpFailedError, OutOfMemoryError
+from aionn.tensors import Array
 
 
 class PlainTensor(DeviceTensor):
@@ -34,11 +35,7 @@ class PlainTensor(DeviceTensor):
         return self.content().copy()
 
     def write(self, array: Array) -> None:
-        if array.dtype != self.dtype or not shape_fits(array.shape, self._allocated):
-            raise BadDataError(
-                f"{array.dtype} {shape_text(array.shape)} does not fit memory that was allocated as "
-                f"{self.dtype} {shape_text(self._allocated)}"
-            )
+        check_fit(array.dtype, array.shape, self.dtype, self._allocated)
         self._content = array.copy()
         self.shape = array.shape
 

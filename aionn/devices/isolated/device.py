@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from aionn import process
+from aionn.devices.checks import threads_or_all
 from aionn.devices.contract import Device, DeviceTensor, Program
 from aionn.devices.hosting.device import HOSTS, HostedDevice, recipe_of
 from aionn.devices.hosting.messages import Traits
@@ -37,10 +37,7 @@ class IsolatedDevice(HostedDevice):
     _hop_bytes_per_second = 3e9
 
     def __init__(self, inner: str | Device, threads: int | None = None, *, lazy: bool = False) -> None:
-        if threads is None:
-            threads = process.usable_cores()
-        elif isinstance(threads, bool) or not isinstance(threads, int) or threads < 1:
-            raise BadDataError(f"threads must be a whole number of at least 1, not {threads!r}")
+        threads = threads_or_all(threads)
         recipe = recipe_of(inner)
         self.name = f"isolated:{inner if isinstance(inner, str) else inner.name}"
         supervisor = self._supervisor = Supervisor(self.name, recipe, threads)

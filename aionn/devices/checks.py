@@ -1,0 +1,36 @@
+"""Checks that several of our drivers make of their arguments."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from aionn import process
+from aionn.errors import BadDataError
+from aionn.tensors import Shape, shape_fits, shape_text
+
+
+def threads_or_all(threads: int | None) -> int:
+    if threads is None:
+        return process.usable_cores()
+    if isinstance(threads, bool) or not isinstance(threads, int) or threads < 1:
+        raise BadDataError(f"threads must be a whole number of at least 1, not {threads!r}")
+    return threads
+
+
+def name_or(name: str | None, default: str) -> str:
+    if name is not None and not (isinstance(name, str) and name):
+        raise BadDataError(f"a device's name must be a string that is not empty, not {name!r}")
+    return name or default
+
+
+def check_fit(
+    dtype: np.dtype[Any], shape: Shape, wanted: np.dtype[Any], allocated: tuple[int | None, ...] | None
+) -> None:
+    """Refuse a tensor for device memory that was allocated with another type or shape."""
+    if dtype != wanted or not shape_fits(shape, allocated):
+        raise BadDataError(
+            f"{dtype} {shape_text(shape)} does not fit memory that was allocated as "
+            f"{wanted} {shape_text(allocated)}"
+        )
