@@ -1,6 +1,5 @@
 """What crosses to the child and back: models, values, buffers, errors, fences and memory."""
 
-import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -9,14 +8,10 @@ import aionn
 from aionn.devices import IsolatedDevice
 from aionn.testing import FakeDevice
 from tests.isolation.puppet import Inspector, kill
+from tests.isolation.travellers import Travellers, X, nonzero
 from tests.support import attempts, fails, models
 
-X = np.array([1, 2, 3], np.float32)
 ROWS = {"x": np.ones((2, 600), np.float32)}
-
-
-def nonzero():
-    return models.parse("g (float[n] x) => (int64[1, k] y) { y = NonZero(x) }")
 
 
 @pytest.fixture
@@ -24,47 +19,8 @@ def load(engine, isolated_cpu):
     return lambda source, **options: engine.load(source, devices=[isolated_cpu], **options)
 
 
-@pytest.mark.parametrize(
-    ("declared", "value"),
-    [
-        ("float", np.array(1.5, np.float32)),
-        ("float[n, 3]", np.empty((0, 3), np.float32)),
-        ("bool[n]", np.array([True, False])),
-        ("int64[n]", np.arange(2_000_000)),
-        ("double[n, m]", np.arange(12.0).reshape(3, 4).T),
-        ("bfloat16[n]", np.array([1.5, -2], ml_dtypes.bfloat16)),
-        ("float8e4m3fn[n]", np.array([0.5, 4], ml_dtypes.float8_e4m3fn)),
-        ("string[n]", np.array(["héllo", "", "x" * 300_000], object)),
-    ],
-    ids=lambda case: case if isinstance(case, str) else "",
-)
-async def test_a_tensor_comes_back_as_it_went(load, declared, value):
-    model = await load(models.parse(f"g ({declared} x) => ({declared} y) {{ y = Identity(x) }}"))
-    outputs = await model(value)
-    assert attempts(outputs.report) == [(0, "isolated:cpu", "NO_ERROR")]
-    np.testing.assert_array_equal(outputs["y"], value, strict=True)
-
-
-async def test_a_sequence_is_the_callers_for_good(load):
-    text = "g (seq(float[n]) s, float[n] x) => (seq(float[n]) y) { y = SequenceInsert(s, x) }"
-    model = await load(models.parse(text))
-    first = await model([X, X + 1], X + 2)
-    await model([-X, -X], -X)
-    assert [item.tolist() for item in first["y"]] == [[1, 2, 3], [2, 3, 4], [3, 4, 5]]
-
-
-async def test_an_optional_may_be_left_out(load):
-    model = await load(models.parse("g (optional(float[n]) x) => (bool y) { y = OptionalHasElement(x) }"))
-    assert [(await model(*given))["y"].item() for given in ([X], [None], [])] == [True, False, False]
-
-
-async def test_maps_go_in_and_out(load):
-    text = """g (map(string, float) x) => (seq(map(int64, float)) y) {
-        row = ai.onnx.ml.DictVectorizer<string_vocabulary = ["a", "b"]>(x)
-        y = ai.onnx.ml.ZipMap<classlabels_int64s = [7, 8]>(row)
-    }"""
-    model = await load(models.parse(text, domains=["ai.onnx.ml"]))
-    assert (await model({"b": 2.0}))["y"] == [{7: 0, 8: 2}]
+class TestValues(Travellers):
+    device = "isolated:cpu"
 
 
 async def test_an_output_of_unknown_size_is_retried_once_and_remembered(load):
@@ -73,23 +29,6 @@ async def test_an_output_of_unknown_size_is_retried_once_and_remembered(load):
     assert [code for *_, code in attempts(first.report)] == ["OUTPUT_INSUFFICIENT_SIZE", "NO_ERROR"]
     assert [code for *_, code in attempts(second.report)] == ["NO_ERROR"]
     assert first["y"].tolist() == second["y"].tolist() == [[0, 1, 2]]
-
-
-async def test_a_callers_buffer_is_filled_from_its_start_or_reported_too_small(load):
-    model = await load(nonzero())
-    roomy, small = np.full((1, 5), 9), np.full((1, 2), 9)
-    await model.run({"x": X}, {"y": roomy})
-    with fails("OUTPUT_INSUFFICIENT_SIZE") as caught:
-        await model.run({"x": X}, {"y": small})
-    assert caught.value.shapes == {"y": (1, 3)}
-    assert (roomy.tolist(), small.tolist()) == ([[0, 1, 2, 9, 9]], [[9, 9]])
-
-
-async def test_bad_data_keeps_its_code_message_and_cause(load):
-    model = await load(models.parse("g (float[n] x, int64 i) => (float y) { y = Gather(x, i) }"))
-    with fails("BAD_DATA", match="out of data bounds") as caught:
-        await model(X, np.array(9))
-    assert "InvalidArgument" in str(caught.value.__cause__)
 
 
 @pytest.mark.parametrize("weights", ["inline", "one file", "many files"])

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from aionn.devices.checks import name_or
 from aionn.devices.contract import Device, DeviceTensor, Program
 from aionn.devices.hosting.answers import wait_for
 from aionn.devices.hosting.device import HostedDevice, recipe_of
@@ -52,7 +53,7 @@ class RayDevice(HostedDevice):
         name: str | None = None,
     ) -> None:
         recipe = recipe_of(inner)
-        self.name = name or f"ray:{inner if isinstance(inner, str) else inner.name}"
+        self.name = name_or(name, f"ray:{inner if isinstance(inner, str) else inner.name}")
         needs = needs_of(num_cpus, num_gpus, resources)
         self._lease = _Lease(Order(self.name, recipe, replicas, needs, start_timeout))
         super().__init__(recipe, functools.partial(_ask_about, self._lease))
@@ -65,6 +66,10 @@ class RayDevice(HostedDevice):
     def live_replicas(self) -> int:
         """How many replicas can take calls now."""
         return 0 if (pool := self._lease.held) is None else len(pool.roster.live)
+
+    @property
+    def alive(self) -> bool:
+        return (pool := self._lease.held) is None or bool(pool.roster.live)
 
     def open(self) -> None:
         lease = self._lease

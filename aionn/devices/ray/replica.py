@@ -13,7 +13,6 @@ from aionn.devices.hosting.messages import Failure
 from aionn.devices.ray.actor import GROUP_OF, THREAD_GROUPS, AionnReplica, own_version
 from aionn.devices.ray.order import Order
 from aionn.devices.ray.session import Session
-from aionn.errors import OutOfMemoryError, as_aionn_error
 from aionn.signals import Signal
 
 # How long a cancelled run may go on before its replica is replaced, which takes seconds too.
@@ -125,15 +124,13 @@ class Replica:
             kinds.OutOfMemoryError,
             kinds.RuntimeEnvSetupError,
         )
-        if isinstance(error, kinds.ObjectStoreFullError | kinds.OutOfDiskError):
-            full = OutOfMemoryError(f"Ray's object store has no room for a value of device {self._name!r}")
-            full.__cause__ = error
-            answer.settle(error=full)
-        elif self._session.ended or (isinstance(error, deaths) and not isinstance(error, kinds.RayTaskError)):
+        if self._session.ended or (isinstance(error, deaths) and not isinstance(error, kinds.RayTaskError)):
             self.gone.settle(" ".join(str(error).split()))
             self._lose(answer)
         else:
-            answer.settle(error=as_aionn_error(error, f"a call to a replica of device {self._name!r}"))
+            answer.settle(
+                error=self._session.translated(error, f"a call to a replica of device {self._name!r}")
+            )
 
 
 @functools.cache

@@ -1,13 +1,11 @@
 """Joining a Ray session, and never starting one.
 
 Ray starts a cluster by itself when almost any of its functions is called without a session. So each call
-into Ray is made inside a `Session`, which looks first.
+into Ray is made inside a `Session`, which looks first, and holds off `ray.shutdown()` until the call returns.
 """
 
 from __future__ import annotations
 
-import atexit
-import functools
 import importlib.metadata
 import importlib.util
 import logging
@@ -15,49 +13,58 @@ import os
 import socket
 import sys
 import threading
-import time
 import urllib.parse
 from typing import Any
 
-from aionn.errors import DeadObjectError, UnavailableDeviceError
+from aionn.errors import AionnError, DeadObjectError, OutOfMemoryError, UnavailableDeviceError, as_aionn_error
 
 _HOW_TO_START = (
     "aionn starts none. Call ray.init() before you load a model, or run `ray start --head` and set "
     "RAY_ADDRESS=auto."
 )
 _CONNECT_SECONDS = 5.0
-_EXIT_SECONDS = 1.0
 
 _joining = threading.Lock()
-_exiting = threading.Event()
-# One entry for each call into Ray that is in progress.
-_inside: list[None] = []
+_joined_by: set[int] = set()
 
 
 class Session:
-    """The Ray session that a pool lives in. Once that has been seen to end, it has ended for good."""
+    """The Ray session that a pool lives in. Once that has ended, a later `ray.init()` does not revive it."""
 
     def __init__(self, ray: Any) -> None:
         self.ray = ray
         self._pid = os.getpid()
-        self._ended = False
+        # Ray has no public way to tell one session from the next, or to make a shutdown wait.
+        internals = ray._private.worker
+        self._worker = internals.global_worker
+        self._node = self._worker.node
+        self._no_shutdown = getattr(internals, "_connect_or_shutdown_lock", threading.RLock())
 
     @property
     def ended(self) -> bool:
-        if _exiting.is_set() or os.getpid() != self._pid or not self.ray.is_initialized():
-            self._ended = True
-        return self._ended
+        return (
+            os.getpid() != self._pid or self._worker.node is not self._node or not self.ray.is_initialized()
+        )
 
     def __enter__(self) -> Any:
-        # Listed first and checked second, while exit does the reverse: one of the two sees the other.
-        _inside.append(None)
-        if self.ended:
-            _inside.pop()
-            raise DeadObjectError("the Ray session has ended. Close an engine before ray.shutdown().")
-        return self.ray
+        # Checked before the lock too, which a fork may have left held.
+        if not self.ended:
+            self._no_shutdown.acquire()
+            if not self.ended:
+                return self.ray
+            self._no_shutdown.release()
+        raise DeadObjectError("the Ray session has ended. Close an engine before ray.shutdown().")
 
     def __exit__(self, *_: object) -> None:
-        _inside.pop()
+        self._no_shutdown.release()
+
+    def translated(self, error: BaseException, doing: str) -> AionnError:
+        kinds = self.ray.exceptions
+        if not isinstance(error, kinds.ObjectStoreFullError | kinds.OutOfDiskError):
+            return as_aionn_error(error, doing)
+        full = OutOfMemoryError(f"{doing} failed: Ray's object store has no room")
+        full.__cause__ = error
+        return full
 
 
 def describe() -> str:
@@ -70,12 +77,16 @@ def describe() -> str:
 
 def join() -> Session:
     """A session that is joined here lasts as long as the process, since the program may come to use it."""
+    if _joined_by - {os.getpid()}:
+        raise UnavailableDeviceError(
+            "Ray was in use before this process forked, and its threads do not survive a fork. "
+            "Start children with the 'spawn' method."
+        )
     with _joining:
         describe()
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         import ray
 
-        _leave_before_ray()
         if not ray.is_initialized():
             address = _address()
             try:
@@ -86,6 +97,7 @@ def join() -> Session:
                     f"cannot join a Ray cluster at RAY_ADDRESS={address}: {error}. Start one with "
                     "`ray start --head`, and run this program on one of its nodes."
                 ) from error
+        _joined_by.add(os.getpid())
         return Session(ray)
 
 
@@ -109,15 +121,3 @@ def _knock(address: str) -> None:
         parts = urllib.parse.urlsplit(address if "://" in address else f"//{address}")
         if parts.hostname and parts.port:
             socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
-
-
-@functools.cache
-def _leave_before_ray() -> None:
-    """Registered after Ray's own exit handler, and so run before it: a call during that one may abort."""
-
-    @atexit.register
-    def leave() -> None:
-        _exiting.set()
-        deadline = time.monotonic() + _EXIT_SECONDS
-        while _inside and time.monotonic() < deadline:
-            time.sleep(0.005)

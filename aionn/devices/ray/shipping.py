@@ -54,7 +54,10 @@ class Shipper:
     def _put(self, blob: Blob, offset: int) -> Any:
         piece = np.frombuffer(blob.read(offset, min(_PIECE_BYTES, blob.size - offset)), np.uint8)
         with self._session as ray:
-            return ray.put(piece)
+            try:
+                return ray.put(piece)
+            except ray.exceptions.RayError as error:
+                raise self._session.translated(error, "shipping the model") from error
 
 
 def pack(message: Any, values: Mapping[str, Any]) -> Any:

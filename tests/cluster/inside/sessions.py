@@ -71,13 +71,14 @@ async def test_calls_wait_only_so_long_for_a_replacement(engine, tmp_path, monke
     puppet.tell("hang in open")
     ray.kill(pool.roster.live[0]._actor)
     await until(lambda: device.live_replicas == 0)
+    assert not model.alive
     with fails("MISSED_DEADLINE_TRANSIENT", "MISSED_DEADLINE_PERSISTENT"):
         await model.run(x(1), timeout=0.05)
     with fails("DEAD_OBJECT", match="no replica for over 0.5 s"):
         await model.run(x(1))
     puppet.untell("hang in open")
     await until(lambda: device.live_replicas == 1, 60)
-    assert (await model.run(x(1)))["y"] == 2
+    assert (model.alive, (await model.run(x(1)))["y"]) == (True, 2)
 
 
 async def test_a_program_joins_ray_address_and_exits_during_an_endless_run(cluster, monkeypatch):
@@ -102,24 +103,43 @@ async def test_a_program_joins_ray_address_and_exits_during_an_endless_run(clust
     await until(lambda: not ours & actors())
 
 
-async def test_after_ray_shutdown_calls_fail_and_no_cluster_starts(cluster):
+async def test_a_fork_is_refused_and_a_shutdown_that_races_a_call_starts_no_cluster(cluster):
     program = """
         import psutil, ray
+        from ray._private import auto_init_hook
+
+        def load_in_a_fork():
+            try:
+                asyncio.run(aionn.load(models.double(), devices=["ray:cpu"]))
+            except aionn.UnavailableDeviceError as error:
+                print("fork" in str(error))
+            finally:
+                os._exit(0)
+
+        def shut_down_first(look_for_a_session=auto_init_hook.auto_init_ray):
+            auto_init_hook.auto_init_ray = look_for_a_session
+            shutdown.start()
+            shutdown.join(1)  # It must wait for this call, so the time runs out.
+            look_for_a_session()
 
         async def main():
             ray.init(address=sys.argv[1], logging_level="error")
+            ray.init = lambda: print("a cluster would start")
             async with aionn.Engine() as engine:
                 model = await engine.load(models.counter(), devices=["ray:cpu"])
-                endless = await begin(model.run(models.ENDLESS))
-                ray.shutdown()
-                errors = await asyncio.gather(endless, model(np.array(1)), return_exceptions=True)
+                await asyncio.to_thread(lambda: os.waitpid(os.fork() or load_in_a_fork(), 0))
+                auto_init_hook.auto_init_ray = shut_down_first
+                errors = await asyncio.gather(model.run(models.ENDLESS), return_exceptions=True)
+                errors += await asyncio.gather(model(np.array(1)), return_exceptions=True)
+            shutdown.join()
             print(*(error.code.name for error in errors), ray.is_initialized(), psutil.Process().children())
 
+        shutdown = threading.Thread(target=ray.shutdown)
         asyncio.run(main())
     """
     async with scripts.started(program, cluster.address) as process:
         status, stdout, stderr = await scripts.outcome(process)
-    assert (status, stdout.strip()) == (0, "DEAD_OBJECT DEAD_OBJECT False []"), stderr
+    assert (status, stdout.splitlines()) == (0, ["True", "DEAD_OBJECT DEAD_OBJECT False []"]), stderr
 
 
 async def test_without_a_session_no_cluster_is_started():
