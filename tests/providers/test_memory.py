@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import aionn
+from aionn.devices.providers import provider
 from tests.plans.support import floats
 from tests.support import fails, models
 
@@ -48,12 +49,38 @@ async def test_a_run_between_two_memories_copies_nothing(engine, gpu):
     assert await read(source, 2) == [8, 16]
 
 
-async def test_memory_outlives_the_model_that_wrote_it(engine, gpu):
+async def test_a_copy_is_apart_from_its_source_and_outlives_the_model_that_wrote_that(engine, gpu):
     writer, reader = [await engine.load(models.double(), devices=[gpu]) for _ in range(2)]
-    memory = await engine.allocate([writer.outputs["y"], reader.inputs["x"]])
-    await writer.run({"x": floats(1, 2)}, {"y": memory})
+    source, twin = [await engine.allocate([writer.outputs["y"], reader.inputs["x"]]) for _ in range(2)]
+    # Large enough to be uploaded before it is bound.
+    await writer.run({"x": np.ones(300_000, np.float32)}, {"y": source})
+    await aionn.copy(source, twin)
+    await writer.run({"x": floats(5)}, {"y": source})
     await writer.aclose()
-    assert (await reader(memory))["y"].tolist() == [4, 8]
+    np.testing.assert_array_equal((await reader(twin))["y"], np.full(300_000, 4))
+    assert await read(source, 1) == [10]
+
+
+async def test_an_input_that_is_also_an_output_goes_from_memory_to_memory(engine, gpu):
+    model = await engine.load(
+        models.parse("g (float[n] x) => (float[n] y, float[n] x) { y = Neg(x) }"), devices=[gpu]
+    )
+    source, target = await engine.allocate([model.inputs["x"]]), await engine.allocate([model.outputs["x"]])
+    await aionn.copy(floats(1, 2), source)
+    await model.run({"x": source}, {"x": target})
+    await aionn.copy(floats(3), source)
+    await model.aclose()
+    assert await read(target, 2) == [1, 2]
+
+
+async def test_a_copy_can_be_bound_where_sessions_share_no_context(engine, monkeypatch):
+    """As on CUDA. The runtime makes an exception for WebGPU, so the CPU's memory stands in for a GPU's."""
+    monkeypatch.setitem(provider._MEMORY, provider.CPU, "cpu")
+    model = await engine.load(models.double(), devices=[f"ort:{provider.CPU}"])
+    source, twin = [await engine.allocate([model.outputs["y"], model.inputs["x"]]) for _ in range(2)]
+    await model.run({"x": floats(1, 2)}, {"y": source})
+    await aionn.copy(source, twin)
+    assert (await model(twin))["y"].tolist() == [4, 8]
 
 
 async def test_indices_in_device_memory_are_checked_too(engine, gpu):

@@ -87,6 +87,14 @@ async def test_a_provider_that_is_dropped_is_unavailable(engine, requests_for_cu
     assert requests_for_cuda == [(CUDA, options)]
 
 
+async def test_cuda_is_looked_for_after_its_libraries_are_loaded(engine, requests_for_cuda, monkeypatch):
+    installed = [CPU]
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: installed)
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: installed.append(CUDA))
+    with fails("UNAVAILABLE_DEVICE", match="dropped"):
+        await engine.load(models.double(), devices=["cuda"])
+
+
 async def test_the_list_says_how_to_get_each_gpu():
     found = {device.name: device for device in await aionn.list_devices()}
     cuda, webgpu = found["cuda"], found["webgpu"]

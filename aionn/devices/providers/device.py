@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aionn import process
+from aionn.devices.checks import name_or, threads_or_all
 from aionn.devices.contract import Device, DeviceTensor, Program
 from aionn.devices.providers.memory import ProviderMemory, ProviderTensor
 from aionn.devices.providers.program import ProviderProgram
@@ -50,15 +50,12 @@ class ProviderDevice(Device):
     ) -> None:
         if not isinstance(provider, str) or not provider:
             raise BadDataError(f"provider must be a name such as {CUDA!r}, not {provider!r}")
-        if name is not None and not (isinstance(name, str) and name):
-            raise BadDataError(f"a device's name must be a string that is not empty, not {name!r}")
-        if threads is not None and (isinstance(threads, bool) or not isinstance(threads, int) or threads < 1):
-            raise BadDataError(f"threads must be a whole number of at least 1, not {threads!r}")
-        self.name = name or f"ort:{provider}"
+        self.name = name_or(name, f"ort:{provider}")
         self.takes_empty_tensors = provider != WEBGPU  # Its Softmax and ReduceMax fail on them.
         self._provider_name = provider
         self._options = _as_text({} if options is None else options)
-        self._threads = threads or process.usable_cores()
+        self._threads = threads_or_all(threads)
+        self._memory: ProviderMemory | None = None
 
     def __repr__(self) -> str:
         return f"<ProviderDevice {self.name!r}>"
@@ -93,8 +90,8 @@ class ProviderDevice(Device):
         return ProviderTensor(self._memory, dtype, shape)
 
     def close(self) -> None:
-        if (memory := getattr(self, "_memory", None)) is not None:
-            memory.close()
+        if self._memory is not None:
+            self._memory.close()
 
 
 def from_name(name: str, threads: int) -> ProviderDevice:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import threading
+import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import helper
 
+from aionn.devices.checks import check_fit
 from aionn.devices.contract import DeviceTensor
 from aionn.devices.ort_values import tensor_from_ort_value, tensor_to_ort_value
 from aionn.devices.providers.failures import device_error
 from aionn.devices.providers.provider import Provider
-from aionn.errors import AionnError, BadDataError, OpFailedError
-from aionn.tensors import Array, shape_fits, shape_text
+from aionn.errors import AionnError, OpFailedError
+from aionn.tensors import Array
 
 _VALUE = "value"
 
@@ -25,6 +28,7 @@ class ProviderMemory:
     def __init__(self, provider: Provider) -> None:
         self.provider = provider
         self.place = provider.memory, provider.device_id
+        self.tensors: weakref.WeakValueDictionary[int, ProviderTensor] = weakref.WeakValueDictionary()
         self._sessions: dict[int, Any] = {}
 
     @contextlib.contextmanager
@@ -43,12 +47,13 @@ class ProviderMemory:
     def download(self, value: Any) -> Array:
         return tensor_from_ort_value(self._move(value, ("cpu", 0)))
 
-    def clone(self, value: Any) -> Any:
-        kind = value.element_type()
-        copy = self._session(kind).create_ortvalue_from_shape_and_type(value.shape(), kind, *self.place)
-        if 0 not in value.shape():
-            copy.update_inplace(value)
-        return copy
+    def release(self, maker: object) -> None:
+        """Move the tensors that `maker` wrote, or they would keep its session, with all its weights."""
+        # Unlike iteration, `valuerefs` is safe while another thread adds one.
+        for reference in self.tensors.valuerefs():
+            if (tensor := reference()) is not None:
+                with contextlib.suppress(AionnError):
+                    tensor.leave(maker)
 
     def close(self) -> None:
         with self.provider.exclusive():
@@ -69,36 +74,45 @@ class ProviderMemory:
         return self._sessions[element_type]
 
 
-class ProviderTensor(DeviceTensor):
-    """Each write takes a new `OrtValue`, so its shape may change and a run's output needs no copy.
+class _Content(NamedTuple):
+    """`maker` is the program whose session made the value, and is kept alive by it."""
 
-    Attributes:
-        maker: The program whose session made the value, and is kept alive by it.
-    """
+    value: Any
+    maker: object = None
+
+
+class ProviderTensor(DeviceTensor):
+    """A write takes a new `OrtValue` and never changes one. So a copy or a run's output is shared."""
 
     def __init__(
         self, memory: ProviderMemory, dtype: np.dtype[Any], shape: tuple[int | None, ...] | None
     ) -> None:
         self.memory = memory
         self.dtype = np.dtype(dtype)
-        self.maker: object = None
         self._allocated = shape
-        self._value: Any = None
+        self._content: _Content | None = None
+        self._changing = threading.Lock()
+        memory.tensors[id(self)] = self
 
     @property
     def value(self) -> Any:
-        if self._value is None:
-            raise OpFailedError("device memory was read before it was written, or after it was freed")
-        return self._value
+        return self._written().value
 
     def hold(self, value: Any, maker: object = None) -> None:
-        dtype, shape = helper.tensor_dtype_to_np_dtype(value.element_type()), tuple(value.shape())
-        if dtype != self.dtype or not shape_fits(shape, self._allocated):
-            raise BadDataError(
-                f"{dtype} {shape_text(shape)} does not fit memory that was allocated as "
-                f"{self.dtype} {shape_text(self._allocated)}"
-            )
-        self._value, self.shape, self.maker = value, shape, maker
+        shape = tuple(value.shape())
+        check_fit(helper.tensor_dtype_to_np_dtype(value.element_type()), shape, self.dtype, self._allocated)
+        with self._changing:
+            self._content, self.shape = _Content(value, maker), shape
+
+    def leave(self, maker: object) -> None:
+        with self.memory.access():
+            if (content := self._content) is not None and content.maker is maker:
+                moved = _Content(self.memory.upload(self.memory.download(content.value)))
+                with self._changing:
+                    # Another model may have written it meanwhile, unless the provider is WebGPU.
+                    if self._content is content:
+                        self._content = moved
+            del content  # While the provider is still ours.
 
     def read(self) -> Array:
         with self.memory.access():
@@ -112,11 +126,16 @@ class ProviderTensor(DeviceTensor):
         if not (isinstance(source, ProviderTensor) and source.memory is self.memory):
             return super().copy_from(source)
         with self.memory.access():
-            self.hold(self.memory.clone(source.value))
+            self.hold(*source._written())
 
     def close(self) -> None:
-        with self.memory.access():
-            self._value = self.maker = None
+        with self.memory.access(), self._changing:
+            self._content = None
+
+    def _written(self) -> _Content:
+        if (content := self._content) is None:
+            raise OpFailedError("device memory was read before it was written, or after it was freed")
+        return content
 
 
 def host_value(array: Array) -> Any:

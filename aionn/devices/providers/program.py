@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,6 +19,8 @@ from aionn.graph import Graph
 from aionn.tensors import TensorSpec
 
 _HOST_MEMORIES = ("Cpu", "CudaPinned")
+# Binding an array copies it to the device with the GIL held, so a larger one is uploaded first.
+_BOUND_BYTES = 1 << 20
 
 
 class ProviderProgram(Program):
@@ -32,7 +32,6 @@ class ProviderProgram(Program):
             **graph.outputs,
             **{name: TensorSpec(name, None, None) for name in self._bounds.taps},
         }
-        self._written: weakref.WeakSet[ProviderTensor] = weakref.WeakSet()
         with self._bounds.open_tapped(graph) as model, provider.exclusive():
             try:
                 session = self._session = provider.session(model, threads=threads)
@@ -63,11 +62,8 @@ class ProviderProgram(Program):
 
     def close(self) -> None:
         with self._provider.exclusive():
-            for tensor in list(self._written):
-                # Or the user's memory would keep the session, with all its weights.
-                if tensor.maker is self:
-                    with contextlib.suppress(AionnError):
-                        tensor.copy_from(tensor)
+            if self._memory is not None:
+                self._memory.release(self)
             del self._session, self._run_on_host_values
 
     def _run(self, inputs: Mapping[str, Any], context: RunContext, options: Any) -> dict[str, Any]:
@@ -87,8 +83,10 @@ class ProviderProgram(Program):
         context.transfers += len(self._made_on_device ^ staying.keys())
         self._bounds.check_after(known, {name: results.pop(name) for name in self._bounds.taps})
         for name, tensor in staying.items():
-            tensor.hold(results[name], self)
-            self._written.add(tensor)
+            if name in resident:  # The result is that input's own buffer, which another session made.
+                tensor.copy_from(inputs[name])
+            else:
+                tensor.hold(results[name], self)
         return results | staying
 
     def _run_bound(
@@ -97,20 +95,21 @@ class ProviderProgram(Program):
         assert self._memory is not None
         binding = self._session.io_binding()
         for name, value in inputs.items():
-            given = host_value(value) if isinstance(value, np.ndarray) else self._own(value).value
+            if not isinstance(value, np.ndarray):
+                given = self._own(value).value
+            elif value.nbytes > _BOUND_BYTES and name in self._read_on_device:
+                given = self._memory.upload(value)
+            else:
+                given = host_value(value)
             binding.bind_ortvalue_input(name, given)
         for name in self._outputs:
             binding.bind_output(name, *(self._memory.place if name in staying else ("cpu", 0)))
         binding.synchronize_inputs()
         self._session.run_with_iobinding(binding, options)
         binding.synchronize_outputs()
-        results = dict(zip(self._outputs, binding.get_outputs(), strict=True))
-        for name, value in results.items():
-            if name not in staying:
-                results[name] = tensor_from_ort_value(value)
-            elif name in inputs:  # It is that input's own buffer.
-                results[name] = self._memory.clone(value)
-        return results
+        binding.clear_binding_inputs()  # An output that stays keeps the binding alive.
+        results = zip(self._outputs, binding.get_outputs(), strict=True)
+        return {name: value if name in staying else tensor_from_ort_value(value) for name, value in results}
 
     def _own(self, tensor: object) -> ProviderTensor:
         if not (isinstance(tensor, ProviderTensor) and tensor.memory is self._memory):

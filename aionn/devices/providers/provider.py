@@ -49,6 +49,9 @@ class Provider:
         self._device = device
         if name == WEBGPU:
             self._register_webgpu()
+        elif self.memory == "cuda":
+            # It finds CUDA and cuDNN where pip has put them. A provider that is a plugin appears only then.
+            ort.preload_dlls()
         self._plugin = self._find_plugin()
         if self._plugin is None:
             self._check_installed()
@@ -174,8 +177,6 @@ class Provider:
         if self.name not in installed:
             others = "" if self.name in _ADVICE else f" It has: {', '.join(installed)}."
             raise self._unavailable(f"this ONNX Runtime has no {self.name}.{others}")
-        if self.memory == "cuda":
-            ort.preload_dlls()  # Finds CUDA and cuDNN where pip has put them.
 
     def _unavailable(self, why: str) -> UnavailableDeviceError:
         return UnavailableDeviceError(
