@@ -104,4 +104,7 @@ def test_the_first_check_reads_no_values_and_gives_the_cost():
     assert check_value(spec, np.zeros((9, 4), np.int64)) == 0
     assert check_value(spec, np.full((9, 4), np.nan)) == 36
     assert check_value(spec, [[None] * 4] * 100_000) == 400_000
-    assert check_value(TensorSpec("x", np.dtype(object), (1,)), ["é" * 400_000]) >= 400_000
+    text = TensorSpec("x", np.dtype(object), None)
+    for form in (list, np.array, lambda strings: [np.array(strings, object)]):
+        assert check_value(text, form(["a", "b"])) == 2
+        assert check_value(text, form(["a", "é" * 400_000])) == 4002

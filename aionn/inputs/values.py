@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -24,23 +25,22 @@ T = TypeVar("T")
 _ROWS_CHECKED = 32
 _UNKNOWN_COST = 1 << 24  # An array-like that does not state its shape may be of any size.
 _COLUMN_COST = 1 << 10  # Fetching one column of a table takes as long as converting many elements.
+_CHARACTERS_PER_ELEMENT = 100
 
 _fits = functools.lru_cache(maxsize=4096)(shape_fits)
 
 
 def check_value(spec: TensorSpec, value: Any) -> int:
-    """Check type and shape without reading the values, which may not be there yet.
+    """Check type and shape without relying on the values, which may not be there yet.
 
     Returns roughly how many elements `read_value` will convert: 0 when `value` is usable as it is.
     """
     if _is_ready(spec, value):
         return 0
     try:
-        cost = _check(spec, value)
+        return _check(spec, value)
     except UnfitError as unfit:
         raise _bad_data(spec, unfit) from unfit.__cause__
-    # However few strings there are, each may be of any length.
-    return max(cost, _UNKNOWN_COST) if cost and spec.dtype == object else cost
 
 
 def read_value(spec: TensorSpec, value: Any) -> Any:
@@ -78,7 +78,10 @@ def _bad_data(spec: TensorSpec, unfit: UnfitError) -> BadDataError:
 def _check(spec: TensorSpec, value: Any) -> int:
     element = spec.element
     if element is None:
-        return 0 if spec.dtype is None else _check_tensor(spec, spec.dtype, value)
+        if spec.dtype is None:
+            return 0
+        cost = _check_tensor(spec, spec.dtype, value)
+        return cost + cost * _text_length(value) // _CHARACTERS_PER_ELEMENT if spec.dtype.hasobject else cost
     if spec.kind == "optional":
         return 0 if value is None else _check(element, value)
     _check_container(spec, value)
@@ -86,6 +89,18 @@ def _check(spec: TensorSpec, value: Any) -> int:
         return len(value)
     costs = [_at(index, _check, element, item) for index, item in enumerate(value[:_ROWS_CHECKED])]
     return len(value) + sum(costs) * len(value) // len(costs)
+
+
+def _text_length(value: Any) -> int:
+    """The mean length of the first strings of a tensor."""
+    while isinstance(value, ROW_TYPES) and value and isinstance(value[0], (*ROW_TYPES, np.ndarray)):
+        value = value[0]
+    entries = (
+        value.flat if isinstance(value, np.ndarray) else value if isinstance(value, ROW_TYPES) else [value]
+    )
+    first = itertools.islice(entries, _ROWS_CHECKED)
+    lengths = [len(entry) for entry in first if isinstance(entry, str | bytes | bytearray)]
+    return sum(lengths) // max(len(lengths), 1)
 
 
 def _read(spec: TensorSpec, value: Any) -> Any:
