@@ -15,8 +15,9 @@ from onnx import helper
 
 import aionn
 from aionn.devices.ort_runtime import ort
+from aionn.testing import FakeDevice
 from tests.graph.samples import X, adder, nested_ifs, save_external
-from tests.support.models import bare_run, double, parse
+from tests.support.models import bare_run, counter, double, parse
 
 SOURCES = {
     "str": str,
@@ -257,3 +258,19 @@ def with_functions(calls):
 )
 async def test_functions_that_cannot_be_inlined(calls, says):
     assert says in await refusal(with_functions(calls))
+
+
+@pytest.mark.parametrize(
+    ("sound", "damaged", "says"),
+    [
+        (b"total", b"\xffotal", "is not UTF-8"),
+        (b"zero", b"\xffero", "is damaged"),
+        (b"body", b"bodz", "has no body"),
+        (b"\n\x05total\x12\x06", b"\x1a\x05total\x12\x06", "has no name"),
+    ],
+)
+async def test_damage_that_still_parses(sound, damaged, says):
+    source = counter().SerializeToString().replace(sound, damaged)
+    async with aionn.Engine() as engine:
+        with pytest.raises(aionn.BadDataError, match=says):
+            await engine.load(source, devices=[FakeDevice("npu", supports={"Add", "Identity"})])

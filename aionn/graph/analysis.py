@@ -9,9 +9,10 @@ from types import MappingProxyType
 import onnx_ir as ir
 from onnx import TensorProto
 
+from aionn.errors import BadDataError
 from aionn.graph.constants import load_array
 from aionn.graph.cut import Cutter
-from aionn.graph.flat import identity
+from aionn.graph.flat import FlatGraph, identity
 from aionn.graph.flatten import flatten
 from aionn.graph.formula import ShapeFormula
 from aionn.graph.inference import Inference
@@ -34,7 +35,15 @@ def analyse(
         keep: Given a local function's domain and name, whether to leave its calls in place.
         max_opsets: The newest version of each domain that the main runtime takes.
     """
-    return Analysis(graph, keep, max_opsets or {})
+    try:
+        return Analysis(graph, keep, max_opsets or {})
+    except BadDataError:
+        raise
+    except (TypeError, ValueError) as error:  # Protobuf gives bytes for a name that is not UTF-8.
+        raise BadDataError(
+            f"{graph.name} is damaged: a name or an attribute in it cannot be read ({error}). "
+            "Fetch or export it again."
+        ) from error
 
 
 class Analysis:
@@ -124,7 +133,7 @@ class Analysis:
 
         An output may have the name of an input or of a constant, but never that of another output.
         """
-        (graph,) = self._flat[node].bodies[attribute_name]
+        graph = self._body(node, attribute_name)
         captured = [name for name in graph.captured if name not in self._model.constants]
         inputs = [self.spec(name) for name in (*(value.name for value in graph.inputs), *captured)]
         nodes = list(graph.nodes)
@@ -141,12 +150,18 @@ class Analysis:
 
     def declared_outputs(self, node: ir.Node, attribute_name: str) -> list[TensorSpec]:
         """What a body says of its outputs, which inference does not take on trust."""
-        (graph,) = self._flat[node].bodies[attribute_name]
+        graph = self._body(node, attribute_name)
         return [spec_of(value.name, value.type) for value in graph.outputs]
 
     @property
     def _blobs(self) -> Blobs:
         return {**self.graph._blobs, **self._model.added_blobs}
+
+    def _body(self, node: ir.Node, attribute_name: str) -> FlatGraph:
+        graphs = self._flat[node].bodies.get(attribute_name, [])
+        if len(graphs) != 1:
+            raise BadDataError(f"The model's {node.op_type} node {node.name!r} has no {attribute_name}.")
+        return graphs[0]
 
     def _initializer(self, name: str) -> TensorProto:
         constants = self._model.constants

@@ -70,6 +70,10 @@ class _Flattener:
         for node in graph.node:
             self._node(node, scope, flat, depth)
         for value in graph.output:
+            if not value.name:
+                raise BadDataError(
+                    f"The model is invalid: an output of its graph {graph.name!r} has no name."
+                )
             name = self._resolve(value.name, scope, "An output of the model")
             if value.name not in names:  # runtimes want a subgraph to make its own outputs
                 flat.nodes.append(identity(name, name := self._values.claim(name)))

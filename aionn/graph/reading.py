@@ -110,6 +110,9 @@ def _assemble(
     if not skeleton.opset_import:
         # The opsets follow the graph in a file, so one that is cut right there still parses.
         raise BadDataError(f"{subject} names no opset: it is cut short, or was built without `opset_import`.")
+    for value in (*skeleton.graph.input, *skeleton.graph.output):
+        if not isinstance(value.name, str):  # Protobuf gives bytes instead of raising.
+            raise BadDataError(f"{subject} is damaged: the name {value.name!r} is not UTF-8.")
     contents = contents_of(skeleton)
     check_functions(skeleton)
     files = WeightFiles(subject, path.parent if path else None)

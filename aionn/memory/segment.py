@@ -16,7 +16,7 @@ from typing import Any, Self
 import numpy as np
 
 from aionn import process
-from aionn.errors import BadDataError, BadStateError, OutOfMemoryError, UnmappableError
+from aionn.errors import BadStateError, OutOfMemoryError, UnmappableError
 from aionn.tensors import Array
 
 # Asking the system how much is free takes longer than allocating less than this.
@@ -35,8 +35,6 @@ class Segment:
     _pages: Any
 
     def __init__(self, nbytes: int) -> None:
-        if nbytes < 0:
-            raise BadDataError(f"shared memory cannot have {nbytes} bytes")
         if nbytes >= _WORTH_ASKING and nbytes > (free := _free_memory()):
             raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes of shared memory: {free:,} are free")
         try:
