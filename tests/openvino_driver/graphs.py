@@ -32,6 +32,7 @@ EXTREMES = np.array(
     ],
     np.float32,
 )
+FINITE = EXTREMES[np.isfinite(EXTREMES)]
 _COMPARISONS = ["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"]
 _NAMES = {"float32": "float"}
 
@@ -78,7 +79,7 @@ def elementwise():
     )
     variants = ['Gelu<approximate = "tanh">', "Elu<alpha = 2.0>", "LeakyRelu<alpha = 1.5>"]
     for op in [*unary.split(), "Sigmoid", "Sin", "Softplus", "Softsign", "Sqrt", "Tanh", *variants]:
-        for x in (floats(3, 37) * 5, EXTREMES):
+        for x in (np.append(floats(37) * 5, FINITE), EXTREMES):
             yield sample(f"y = {op}(x)", x)
     for op in ["Add", "Sub", "Mul", "Div", "Sum", "Max", "Min", *_COMPARISONS]:
         yield sample(f"y = {op}(x, z)", floats(2, 1, 5), floats(3, 1))
@@ -91,6 +92,11 @@ def elementwise():
         yield sample("y = Clip(x, a, b)", x, a=np.float32(0), b=np.float32(6))
         yield sample("y = Clip(x, z)", x, np.float32(-0.5))
         yield sample("y = Clip<min = -1.0, max = 0.5>(x)", x, opset=10)
+    whole = np.arange(1, 200, dtype=np.float32)
+    for divisor, step in ((7, "Ceil(a)"), (41, "Floor(a)"), (41, "Cast<to = 7>(a)"), (41, "Less(a, z)")):
+        x = whole * divisor
+        yield sample(f"a = Div(x, w) y = {step}", x, whole, w=np.float32(divisor))
+        yield sample(f"b = Div(x, z) a = Add(b, z) y = {step}", x, np.full_like(x, divisor))
     for op in ("And", "Or", "Xor"):
         yield sample(f"a = Not(x) y = {op}(a, z)", floats(4, 1) > 0, floats(5) > 0)
     yield sample("y = Where(x, z, w)", floats(7, 1) > 0, EXTREMES, w=np.float32("-inf"))
@@ -196,7 +202,7 @@ def products():
     for left, right in (((5,), (5,)), ((5,), (2, 5, 3)), ((2, 3, 5), (5,)), ((2, 1, 3, 40), (4, 40, 6))):
         yield sample("y = MatMul(x, z)", floats(*left), floats(*right))
         yield sample("y = MatMul(x, w)", floats(*left), w=floats(*right))
-    for flip, bias in itertools.product((0, 1), ((), (6,), (6, 1))):
+    for flip, bias in ((0, ()), (0, (6,)), (0, (1, 6)), (1, ()), (1, (6,)), (1, (6, 1))):
         text = f"y = Gemm<transA = {flip}, transB = {1 - flip}, alpha = 0.5, beta = 2.0>(x, w, b)"
         yield sample(text, floats(6, 6), w=floats(6, 6), b=floats(*bias))
     attention = (

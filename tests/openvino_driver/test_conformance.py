@@ -11,22 +11,13 @@ class TestOpenVino(DriverConformance):
         return "openvino"
 
 
-class _KeptOpen(IsolatedDevice):
-    """One child for the whole suite, as each takes a second to start."""
-
-    def open(self):
-        if self.pid is None:
-            super().open()
-
-    def close(self):
-        pass
-
-
 @pytest.fixture(scope="module")
 def isolated():
-    device = _KeptOpen("openvino", threads=2)
+    """One child for all the tests: a device stays open until its last user closes it."""
+    device = IsolatedDevice("openvino", threads=2)
+    device.open()
     yield device
-    IsolatedDevice.close(device)
+    device.close()
 
 
 class TestIsolatedOpenVino(DriverConformance):

@@ -23,7 +23,9 @@ async def test_absent_hardware_is_never_replaced_by_the_cpu(engine, name):
         await engine.load(models.double(), devices=[name], fallback=True)
 
 
-@pytest.mark.parametrize("option", [{"device": 0}, {"precision": "int8"}, {"threads": 0}, {"config": "fast"}])
+@pytest.mark.parametrize(
+    "option", [{"device": 0}, {"precision": "int8"}, {"threads": 0}, {"config": "fast"}, {"name": 3}]
+)
 def test_a_bad_option_is_named(option):
     with fails("BAD_DATA", match=next(iter(option))):
         OpenVinoDevice(**option)

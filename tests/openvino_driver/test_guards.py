@@ -8,6 +8,7 @@ from tests.support import attempts, fails, models
 TABLE = np.arange(12, dtype=np.float32).reshape(4, 3)
 FELL_BACK = [(0, "openvino", "OP_FAILED"), (None, "cpu", "NO_ERROR")]
 ONE = np.ones(1, np.float32)
+ONES = "c = Constant<value = float[3] {1, 1, 1}>()"
 
 
 @pytest.mark.parametrize(
@@ -18,6 +19,12 @@ ONE = np.ones(1, np.float32)
         ("(int32[1] x) => (int32[1] y) { y = Add(x, x) }", [-5], [2**30], "exact only"),
         ("(float[1] x) => (int64[1] y) { y = Cast<to = 7>(x) }", [-2.5], [1e12], "exact only"),
         ("(float[1] x) => (float[1] y) { y = Relu(x) }", [-1], [np.nan], "NaN"),
+        ("(float[1] x) => (float[1] y) { a = Sqrt(x) y = Relu(a) }", [4], [-4], "from the Sqrt"),
+        ("(float[1] x) => (float[1] y) { a = Div(x, x) y = Max(a, x) }", [4], [0], "from the Divide"),
+        ("(float[1] x) => (float[1] y) { a = Log(x) y = Exp(a) }", [1], [0], "from the Log"),
+        ("(float[2] x) => (float[2] y) { a = Log(x) y = Softmax(a) }", [0, 1], [-1, 1], "from the Log"),
+        ("(float[1] x) => (float[1] y) { a = Exp(x) b = Sub(a, a) y = Relu(b) }", [88], [89], "from the Exp"),
+        (f"(int64[2] x) => (float[n] y) {{ {ONES} y = Pad(c, x) }}", [-2, 3], [-4, 3], "crop"),
         ("(float[n] x) => (float[n] y) { y = Neg(x) }", [1], [], "empty"),
         ("(int64 x) => (int64[n] y) { c = Constant<value_int = 1>() y = Range(c, x, c) }", 4, -3, "empty"),
     ],
@@ -49,6 +56,33 @@ async def test_a_wide_constant_never_reaches_it(load, size):
         await load(source)
     model = await load(source, fallback=True)
     assert (await model(x=[1]))["y"].tolist() == [1, *[2**40] * size]
+
+
+async def test_a_nan_in_the_weights_is_not_turned_into_a_number(load):
+    source = models.parse("g (float[1] x) => (float[1] y) { a = Mul(x, w) y = Relu(a) }", w=ONE * np.nan)
+    with fails("OP_FAILED", match="NaN in 'w'"):
+        await load(source)
+    assert np.isnan((await (await load(source, fallback=True))(ONE))["y"])
+
+
+@pytest.mark.parametrize(
+    ("nodes", "weight", "fine", "bad"),
+    [
+        ("a = MatMul(x, w)", TABLE, (2, 4), (2, 1)),
+        ("a = Gemm<transB = 1>(x, w)", TABLE, (2, 3), (2, 4)),
+        ("a = Gemm<transA = 1>(x, w)", TABLE, (4, 2), (3, 4)),
+        ("a = Squeeze(x, w)", [0], (1, 3), (2, 3)),
+        ("a = LayerNormalization(x, w)", TABLE[0], (2, 3), (2, 1)),
+        ("a = BatchNormalization(x, w, w, w, w)", TABLE[1], (2, 3), (2, 1)),
+    ],
+)
+async def test_a_size_that_does_not_fit_is_not_overlooked(load, nodes, weight, fine, bad):
+    text = f"g (float[n, m] x) => (float y) {{ {nodes} y = ReduceSum<keepdims = 0>(a) }}"
+    model = await load(source := models.parse(text, w=weight), fallback=True)
+    with fails("BAD_DATA"):
+        await model(np.ones(bad, np.float32))
+    inputs = {"x": np.ones(fine, np.float32)}
+    assert (await model.run(inputs))["y"] == pytest.approx(models.bare_run(source, inputs)["y"])
 
 
 async def test_a_slice_may_end_at_the_largest_int64(load):

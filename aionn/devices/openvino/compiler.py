@@ -15,13 +15,14 @@ from onnx import ModelProto
 
 from aionn import process
 from aionn.devices.openvino.guards import Check, add_guards
+from aionn.devices.openvino.repairs import repair
 from aionn.devices.openvino.runtime import native
 from aionn.errors import OpFailedError
 from aionn.graph import Graph
 from aionn.graph.writing import written_out
 
-FORMAT = 1
-"""Of a saved file: a line of JSON, and then OpenVINO's export. A change to the guards needs a new one."""
+FORMAT = 2
+"""Of a saved file: a line of JSON, and then OpenVINO's export. New guards or repairs need a new one."""
 
 
 class Compiled(NamedTuple):
@@ -48,6 +49,7 @@ class Compiler:
     def compile(self, graph: Graph, **settings: Any) -> Compiled:
         with _opened(graph) as onnx_model, native(f"compile {graph.name}"):
             source = self._core.read_model(onnx_model)
+            repair(self._ov, source)
             checks = add_guards(self._ov, source)
             return Compiled(self._compile(source, settings), checks, source.is_dynamic(), source)
 

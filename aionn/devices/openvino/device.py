@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from aionn import process
+from aionn.devices.checks import name_or, threads_or_all
 from aionn.devices.contract import Device, Program
 from aionn.devices.openvino.compiler import FORMAT, Compiler
 from aionn.devices.openvino.program import OpenVinoProgram
@@ -54,17 +55,14 @@ class OpenVinoDevice(Device, NeverFreedInChild):
             raise BadDataError(f"device must be one of OpenVINO's names, such as 'GPU', not {device!r}")
         if not isinstance(precision, str) or precision not in _PRECISIONS:
             raise BadDataError(f"precision must be one of {', '.join(_PRECISIONS)}, not {precision!r}")
-        if threads is None:
-            threads = process.usable_cores()
-        elif isinstance(threads, bool) or not isinstance(threads, int) or threads < 1:
-            raise BadDataError(f"threads must be a whole number of at least 1, not {threads!r}")
+        threads = threads_or_all(threads)
         if config is not None and not isinstance(config, Mapping):
             raise BadDataError(f"config must map OpenVINO's properties to values, not be {config!r}")
         self._device = device.upper()
         self._threads = threads if self._device == "CPU" else None
         self._config = {**_PRECISIONS[precision], **(config or {})}
         self._precision = precision
-        self.name = name or ("openvino" if self._device == "CPU" else f"openvino:{device}")
+        self.name = name_or(name, "openvino" if self._device == "CPU" else f"openvino:{device}")
         self.workers = self._threads or 1
 
     def open(self) -> None:

@@ -1,6 +1,6 @@
 """Checks that are compiled into a model, for the values that OpenVINO would get wrong in silence.
 
-They become one more output, with an element for each check, which is not zero if it has failed.
+They become one more output, with an element for each check, which is true if it has failed.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aionn.devices.openvino.admission import SLICE_BOUNDS, fits_32_bits
+from aionn.devices.openvino.domains import Domains
 from aionn.errors import AionnError, BadDataError, OpFailedError
 
 # It does some integer work in float32, which is exact below this.
@@ -44,21 +45,27 @@ class Check(NamedTuple):
 
 def add_guards(ov: Any, model: Any) -> list[Check]:
     """Add the output, unless there is nothing to check. A check comes after those of the values it reads."""
-    guards = _Guards(ov.opset13)
-    found = [guard for node in model.get_ordered_ops() for guard in guards.of(node)]
+    nodes = model.get_ordered_ops()
+    guards = _Guards(ov.opset13, Domains(ov.opset13, nodes))
+    found = [guard for node in nodes for guard in guards.of(node)]
     if found:
         model.add_results([ov.opset13.result(ov.opset13.concat([flag for _, flag in found], 0))])
     return [check for check, _ in found]
 
 
 class _Guards:
-    def __init__(self, ops: Any) -> None:
+    def __init__(self, ops: Any, domains: Domains) -> None:
         self._ops = ops
+        self._domains = domains
 
     def of(self, node: Any) -> Iterator[tuple[Check, Any]]:
         kind = node.get_type_name()
         if kind == "Constant":
             _refuse_if_wide(node)
+            if self._domains.holds_hidden_nan(node):
+                raise OpFailedError(
+                    f"OpenVINO would turn the NaN in {node.get_friendly_name()!r} into a number"
+                )
         # A value without a name is OpenVINO's own, from its translation of one node.
         if kind in ("Constant", "Result") or not (names := node.output(0).get_names()):
             return
@@ -73,6 +80,16 @@ class _Guards:
         if kind == "Gather" and (flag := self._out_of_range(node)) is not None:
             message = f"the model refused its inputs: an index is out of range in {where}"
             yield Check(message, bad_data=True), flag
+        if kind == "Squeeze" and (flag := self._not_one(node)) is not None:
+            message = f"the model refused its inputs: an axis has a size other than 1 in {where}"
+            yield Check(message, bad_data=True), flag
+        if kind == "Pad" and (flag := self._disarm_crop(node)) is not None:
+            yield Check(f"OpenVINO cannot crop a whole axis away, as {where} does", derails=True), flag
+        if (flags := self._domains.left_by(node)) is not None:
+            yield (
+                Check(f"OpenVINO would turn a NaN or infinity from {where} into a number"),
+                self._any([flags]),
+            )
         if values := self._must_be_exact(kind, node):
             message = f"OpenVINO is exact only for integers below {_EXACT:,.0f}, and {where} met a larger one"
             yield Check(message, derails=True), self._any([self._too_large(value) for value in values])
@@ -108,6 +125,28 @@ class _Guards:
         below = ops.less(ops.add(indices, size), np.int32(0))
         above = ops.greater_equal(ops.subtract(indices, size), np.int32(0))
         return self._any([ops.logical_or(below, above)])
+
+    def _not_one(self, squeeze: Any) -> Any:
+        """It skips such an axis, or drops the whole node."""
+        ops = self._ops
+        data, *axes = squeeze.input_values()
+        if not axes or data.get_partial_shape().is_static:
+            return None
+        return self._any([ops.not_equal(ops.gather(ops.shape_of(data), axes[0], np.int64(0)), np.int64(1))])
+
+    def _disarm_crop(self, pad: Any) -> Any:
+        """It would write out of bounds, so the node is also changed to pad nothing in that case."""
+        ops = self._ops
+        data, *sides = pad.input_values()[:3]
+        if all(_is_constant(side) and side.get_node().get_data().min() >= 0 for side in sides):
+            return None
+        left = ops.shape_of(data)
+        for side in sides:
+            left = ops.add(left, ops.minimum(side, np.int64(0)))
+        flag = self._any([ops.less_equal(left, np.int64(0))])
+        for position, side in enumerate(sides, 1):
+            pad.input(position).replace_source_output(ops.select(flag, np.int64(0), side).output(0))
+        return flag
 
     def _empty(self, kind: str, node: Any, output: Any) -> Any:
         ops = self._ops

@@ -67,6 +67,11 @@ class _Node:
     def fixed(self, *positions: int) -> bool:
         return all(None not in self.shape(at) for at in positions)
 
+    def known(self, position: int, axis: int) -> bool:
+        """It does not check the channels against the weights, and would broadcast a single one."""
+        shape = self.shape(position)
+        return -len(shape) <= axis < len(shape) and shape[axis] is not None
+
 
 class _Rule(NamedTuple):
     """`types` are those of the first input, and `attributes` all that the node may have."""
@@ -116,7 +121,7 @@ def _window(node: _Node) -> bool:
 def _conv(node: _Node) -> bool:
     dilated = any(step != 1 for step in node.get("dilations", ()))
     padded_alike = 3 <= node.rank(0) <= 5 and not dilated
-    return (_window(node) or padded_alike) and node.fixed(1, 2) and node.shape(0)[1] is not None
+    return (_window(node) or padded_alike) and node.fixed(1, 2) and node.known(0, 1)
 
 
 def _conv_transpose(node: _Node) -> bool:
@@ -165,7 +170,18 @@ def _resize(node: _Node) -> bool:
 
 def _layer_normalization(node: _Node) -> bool:
     on_last_axis = node.get("axis", -1) in (-1, node.rank(0) - 1) and node.get("stash_type", 1) == _T.FLOAT
-    return on_last_axis and len(node.outputs) == 1 and node.rank(0) > 1 and node.rank(1) == 1
+    plain = on_last_axis and len(node.outputs) == 1 and node.rank(0) > 1 and node.rank(1) == 1
+    return plain and node.known(0, -1)
+
+
+def _batch_normalization(node: _Node) -> bool:
+    return not node.get("training_mode") and len(node.outputs) == 1 and node.known(0, 1)
+
+
+def _gemm(node: _Node) -> bool:
+    """It would broadcast the product to the bias."""
+    sizes = zip(reversed(node.shape(2)), reversed(sizes_of(node.outputs[0]) or ()), strict=False)
+    return all(size == 1 or (size is not None and size == wanted) for size, wanted in sizes)
 
 
 def _each(op_types: str, rule: _Rule) -> dict[str, _Rule]:
@@ -182,11 +198,7 @@ _RULES: Mapping[str, _Rule] = {
     **_each("And Not Or Xor", _Rule(_BOOL)),
     **_each("ReduceMean ReduceSum ReduceL2", _Rule(_FLOAT, "axes keepdims noop_with_empty_axes", _reduces)),
     "AveragePool": _Rule(_FLOAT, f"{_WINDOW} ceil_mode count_include_pad", _pool),
-    "BatchNormalization": _Rule(
-        _FLOAT,
-        "epsilon momentum training_mode",
-        lambda node: not node.get("training_mode") and len(node.outputs) == 1 and node.rank(0) > 1,
-    ),
+    "BatchNormalization": _Rule(_FLOAT, "epsilon momentum training_mode", _batch_normalization),
     "Cast": _Rule(_ANY, "to saturate", _cast),
     "Clip": _Rule(_FLOAT, "min max"),
     "Concat": _Rule(_ANY, "axis"),
@@ -198,11 +210,11 @@ _RULES: Mapping[str, _Rule] = {
     "Flatten": _Rule(_ANY, "axis"),
     "Gather": _Rule(_ANY, "axis"),
     "Gelu": _Rule(_FLOAT, "approximate"),
-    "Gemm": _Rule(_FLOAT, "alpha beta transA transB"),
+    "Gemm": _Rule(_FLOAT, "alpha beta transA transB", _gemm),
     "GlobalAveragePool": _Rule(_FLOAT, "", _window),
     "HardSigmoid": _Rule(_FLOAT, "alpha beta"),
     "Identity": _Rule(_ANY),
-    "InstanceNormalization": _Rule(_FLOAT, "epsilon", _window),
+    "InstanceNormalization": _Rule(_FLOAT, "epsilon", lambda node: _window(node) and node.known(0, 1)),
     "LayerNormalization": _Rule(_FLOAT, "axis epsilon stash_type", _layer_normalization),
     "MatMul": _Rule(_FLOAT),
     "MaxPool": _Rule(_FLOAT, f"{_WINDOW} ceil_mode storage_order", _pool),
