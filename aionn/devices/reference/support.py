@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from onnx import checker, shape_inference
 
-from aionn.devices.reference_graph import CONSTRUCTS
-from aionn.devices.reference_kernels import Kernel, infer_types
+from aionn.devices.reference.interpreter import CONSTRUCTS
+from aionn.devices.reference.kernels import Kernel, infer_types
 from aionn.devices.signature import Signature, newest_opsets, schema_of, signature_of
 from aionn.errors import OpFailedError
 

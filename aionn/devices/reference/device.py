@@ -1,4 +1,4 @@
-"""The `reference` device: `onnx.reference`, which is slow but has nearly every op."""
+"""`ReferenceDevice`: the driver that the engine sees."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from aionn.devices.contract import Device, Program, RunContext
-from aionn.devices.reference_graph import Interpreter
-from aionn.devices.reference_support import refusal
+from aionn.devices.reference.interpreter import Interpreter
+from aionn.devices.reference.support import refusal
 from aionn.errors import AionnError, BadDataError, as_aionn_error
 from aionn.graph import Graph
 from aionn.graph.flatten import flatten

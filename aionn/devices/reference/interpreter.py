@@ -17,7 +17,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from aionn.devices.contract import RunContext
-from aionn.devices.reference_kernels import Kernel, attributes_of
+from aionn.devices.reference.kernels import Kernel, attributes_of
 from aionn.errors import AionnError, BadDataError, OpFailedError, OutOfMemoryError, WorkCancelledError
 from aionn.graph.flat import FlatGraph, FlatNode
 from aionn.graph.nesting import Contents

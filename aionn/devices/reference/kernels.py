@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, NodeProto, TypeProto, ValueInfoProto, helper, shape_inference
 
-from aionn.devices.reference_fixes import GUARDS, LEAST_OPSETS, REPLACEMENTS
+from aionn.devices.reference.fixes import GUARDS, LEAST_OPSETS, REPLACEMENTS
 from aionn.devices.signature import schema_of
 from aionn.errors import OpFailedError
 from aionn.graph.specs import element_type, numpy_dtype
