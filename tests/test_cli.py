@@ -79,6 +79,7 @@ def test_run_reads_files_and_saves_outputs(cli):
     np.save("x.npy", [[1.0, 2.0]])
     Path("y.json").write_text("[[10, 20]]")
     result = cli("run m.onnx x=x.npy y=y.json --save z=z.npy --json").json
+    assert (result["inputs"]["y"]["kind"], result["inputs"]["y"]["shape"]) == ("tensor", [1, 2])
     assert result["outputs"] == {
         "z": {"kind": "tensor", "dtype": "float32", "shape": [1, 2], "value": [[11, 22]]}
     }
@@ -86,7 +87,7 @@ def test_run_reads_files_and_saves_outputs(cli):
     assert np.load("z.npy").tolist() == [[11, 22]]
 
     rows = [" ".join(line.split()) for line in cli("run m.onnx x=x.npy y=y.json").out.splitlines()]
-    assert "x float64 (1, 2) file" in rows
+    assert "x float32 (1, 2) file" in rows
     assert "z float32 (1, 2) 11 to 22 [11, 22]" in rows
 
 
@@ -324,7 +325,7 @@ def test_progress_is_drawn_on_a_terminal_and_stays_off_stdout(cli, monkeypatch):
         ("run m.onnx x=cut.json", "cannot read input 'x'"),
         ("run m.onnx x=ragged.json", "differ in length"),
         ("run m.onnx x=x.npy x=x.npy", "given twice"),
-        ("run m.onnx xx=x.npy", "did you mean 'x'"),
+        ("run m.onnx xx=x.npy", "Did you mean 'x'"),
         ("run m.onnx x=flat.npy", "batch axis"),
         ("bench m.onnx x=flat.npy", "batch axis"),
         ("run m.onnx --dim n=-1", "NAME=N"),

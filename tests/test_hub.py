@@ -119,4 +119,4 @@ def test_without_the_extra_the_error_names_the_command():
         "import sys; sys.modules['huggingface_hub'] = None; import aionn.graph as g; g.fetch('hf://a/b/c')"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert 'pip install ".[hub]"' in result.stderr
+    assert "pip install 'aionn[hub]'" in result.stderr

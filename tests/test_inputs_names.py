@@ -32,6 +32,7 @@ async def model():
         ({"TOKENS": [1], "attention_mask": [1]}, "Did you mean 'tokens'?"),
         ({"tokens": [1], "mask": [1]}, "Did you mean 'attention_mask'?"),
         ({"tokens": [1], "attention_mask": [1], "labels": [1]}, "no input 'labels'."),
+        ({"tokens": [1], "attention_mask": [1], "timeout": 1}, "model.run(inputs, timeout=...)"),
         ({"tokens": [1], 0: [1]}, "no input 0."),
         ({"tokens": [1], "scale": 1}, "Missing input 'attention_mask'."),
         ({}, "Missing inputs 'tokens', 'attention_mask'."),

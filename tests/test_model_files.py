@@ -208,6 +208,11 @@ async def test_a_missing_file_gets_the_nearest_name(tmp_path):
     assert "does not exist. Did you mean 'model.onnx'?" in await refusal(tmp_path / "modle.onnx")
 
 
+async def test_a_hub_id_gets_the_form_of_an_address():
+    assert "hf://owner/model-v1.5/PATH.onnx" in await refusal("owner/model-v1.5")
+    assert "hf://" not in await refusal("folder/model.onnx")
+
+
 async def test_a_folder_lists_its_models(tmp_path):
     assert "no .onnx file" in await refusal(tmp_path)
     (tmp_path / "onnx").mkdir()

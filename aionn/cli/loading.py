@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
@@ -15,6 +14,7 @@ from rich.progress import DownloadColumn, TimeElapsedColumn, TransferSpeedColumn
 import aionn
 from aionn.cli.files import named_paths, read_input, with_declared_keys
 from aionn.cli.terminal import progress_bar
+from aionn.inputs import nearest_hint, read_value
 from aionn.inputs.samples import make_up_inputs, open_dimensions
 
 
@@ -111,16 +111,18 @@ class InputOptions:
     def complete(self, specs: Mapping[str, aionn.TensorSpec]) -> Inputs:
         for name in self._given:
             if name not in specs:
-                nearest = difflib.get_close_matches(name, specs, n=1)
-                hint = f" (did you mean {nearest[0]!r}?)" if nearest else ""
+                hint = nearest_hint(name, specs)
                 raise aionn.BadDataError(
-                    f"the model has no input {name!r}{hint}; its inputs are {list(specs)}"
+                    f"the model has no input {name!r}.{hint} Its inputs are {list(specs)}."
                 )
         known = open_dimensions(specs)
         if unknown := [name for name in self._dimensions if name not in known]:
             choice = f"its open dimensions are {known}" if known else "the shapes of its inputs are fixed"
             raise aionn.BadDataError(f"--dim {unknown[0]}: the model has no such dimension; {choice}")
-        given = {name: with_declared_keys(value, specs[name]) for name, value in self._given.items()}
+        given = {
+            name: read_value(specs[name], with_declared_keys(value, specs[name]))
+            for name, value in self._given.items()
+        }
         made_up = make_up_inputs(specs, given, self._dimensions, self._seed)
         values = given | made_up
         return Inputs(

@@ -10,7 +10,7 @@ from time import perf_counter
 from typing import TypeVar
 
 from aionn import log
-from aionn.errors import BadStateError, WorkCancelledError, as_aionn_error
+from aionn.errors import AionnError, BadStateError, WorkCancelledError, as_aionn_error
 from aionn.execution.batching.guard import Guard
 from aionn.execution.loaded import LoadedModel, plans_within
 from aionn.execution.placing import Placing, Request
@@ -79,9 +79,11 @@ class Loading:
         opened = [await self._await(runtime.open(device)) for device in self._request.devices]
         if isinstance(source, str) and source.startswith("hf://"):
             source = await self._await(start_download(source, None, self._stopped))
-        graph = await runtime.background.call(lambda: read_graph(source))
+        graph = await self._in_background("reading the model", lambda: read_graph(source))
         try:
-            placing, model = await runtime.background.call(lambda: self._place(graph, opened))
+            placing, model = await self._in_background(
+                f"preparing {graph.name}", lambda: self._place(graph, opened)
+            )
         except Exception:
             graph.close()
             raise
@@ -127,6 +129,17 @@ class Loading:
             explicit=request.explicit,
             may_fall_back=request.fallback,
         )
+
+    def _in_background(self, doing: str, function: Callable[[], T]) -> Signal[T]:
+        def work() -> T:
+            try:
+                return function()
+            except AionnError:
+                raise
+            except Exception as error:
+                raise as_aionn_error(error, doing) from error
+
+        return self._runtime.background.call(work)
 
     async def _await(self, signal: Signal[T]) -> T:
         await unless_stopped(signal, self._stopped)

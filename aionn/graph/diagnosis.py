@@ -6,6 +6,7 @@ import codecs
 import difflib
 import itertools
 import os
+import re
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -105,4 +106,8 @@ def missing_advice(given: str, path: Path) -> str:
         near = difflib.get_close_matches(path.name, [file.name for file in path.parent.glob("*.onnx")], n=1)
     except OSError:
         near = []
-    return f"does not exist{place}." + (f" Did you mean {near[0]!r}?" if near else "")
+    if near:
+        return f"does not exist{place}. Did you mean {near[0]!r}?"
+    if re.fullmatch(r"\w[\w-]*/[\w.-]+", given) and path.suffix != ".onnx" and not path.parent.exists():
+        return f"does not exist{place}. A model on the Hugging Face Hub is hf://{given}/PATH.onnx."
+    return f"does not exist{place}."

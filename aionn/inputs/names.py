@@ -11,6 +11,7 @@ from aionn.inputs.describe import show, show_type
 from aionn.tensors import TensorSpec
 
 _MOST_LISTED = 20
+_OPTIONS_OF_RUN = ("timeout", "priority", "loop_timeout")
 
 
 def nearest_hint(name: object, known: Iterable[str]) -> str:
@@ -35,6 +36,8 @@ def check_names(
     for name in given:
         if name not in specs:
             hint = nearest_hint(name, (known for known in specs if known not in given))
+            if name in _OPTIONS_OF_RUN and kind == "input":
+                hint = f" That option goes to model.run(inputs, {name}=...)."
             raise BadDataError(f"The model has no {kind} {show(name)}.{hint} {_listing(specs, kind)}")
     if kind == "input" and len(given) < len(specs):
         missing = [repr(name) for name, spec in specs.items() if name not in given and spec.required]

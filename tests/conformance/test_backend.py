@@ -89,6 +89,8 @@ def test_mistakes_are_named():
         backend.run_model(subtract(), [X])
     with fails("BAD_DATA", match="must be an array"):
         backend.run_node(helper.make_node("Neg", ["x"], ["y"]), [1.5])
+    with fails("BAD_DATA", match="twice"):
+        backend.run_node(helper.make_node("Add", ["a", "a"], ["c"]), [X, -X])
     with fails("UNAVAILABLE_DEVICE", match="devices="):
         backend.prepare(subtract(), "CUDA")
 
