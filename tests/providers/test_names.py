@@ -95,6 +95,20 @@ async def test_cuda_is_looked_for_after_its_libraries_are_loaded(engine, request
         await engine.load(models.double(), devices=["cuda"])
 
 
+async def test_weights_that_do_not_fit_the_gpu_are_out_of_memory(engine, monkeypatch):
+    await engine.load(models.double(), devices=[f"ort:{CPU}"])
+    real = onnxruntime.InferenceSession
+
+    def session(model, options, **keywords):
+        if options.graph_optimization_level == onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL:
+            return real(model, options, **keywords)  # It is only asked what it supports.
+        raise RuntimeError("CUDA failure 2: out of memory")
+
+    monkeypatch.setattr(onnxruntime, "InferenceSession", session)
+    with fails("OUT_OF_MEMORY"):
+        await engine.load(models.double(), devices=[f"ort:{CPU}"])
+
+
 async def test_the_list_says_how_to_get_each_gpu():
     found = {device.name: device for device in await aionn.list_devices()}
     cuda, webgpu = found["cuda"], found["webgpu"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from aionn.devices.ort_runtime import is_out_of_memory, reason
+from aionn.devices.ort_runtime import is_out_of_memory, load_error, reason
 from aionn.errors import AionnError, BadDataError, OpFailedError, OutOfMemoryError
 
 _NO_DEVICE_MEMORY = re.compile(r"out of memory|OUT_OF_(DEVICE_)?MEMORY|_ALLOC_FAILED", re.IGNORECASE)
@@ -13,6 +13,12 @@ _BAD_INPUT = re.compile(
     r"|out of data bounds|Got invalid dimensions|Invalid rank for input|Non concat axis dimensions"
     r"|(division|modulo) by zero"
 )
+
+
+def loading_error(error: Exception, provider: str, model: str) -> AionnError:
+    if _NO_DEVICE_MEMORY.search(str(error)):
+        return OutOfMemoryError(f"{provider} ran out of memory while loading {model}: {reason(error)}")
+    return load_error(error, model)
 
 
 def device_error(error: Exception, provider: str) -> AionnError:

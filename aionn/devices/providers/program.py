@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from aionn.devices.contract import DeviceTensor, Program, RunContext
-from aionn.devices.ort_runtime import QUIET, load_error, ort, run_error
+from aionn.devices.ort_runtime import QUIET, ort, run_error
 from aionn.devices.ort_values import make_runner, tensor_from_ort_value
 from aionn.devices.providers.bounds import BoundsCheck
-from aionn.devices.providers.failures import device_error
+from aionn.devices.providers.failures import device_error, loading_error
 from aionn.devices.providers.memory import ProviderMemory, ProviderTensor, host_value
 from aionn.devices.providers.provider import CPU, Provider
 from aionn.errors import AionnError, OpFailedError
@@ -38,7 +38,7 @@ class ProviderProgram(Program):
             except AionnError:
                 raise
             except Exception as error:
-                raise load_error(error, graph.name) from error
+                raise loading_error(error, provider.name, graph.name) from error
         self._run_on_host_values = make_runner(session, graph.inputs, self._outputs)
         self._read_on_device = _on_device(session.get_inputs(), session.get_input_memory_infos())
         self._made_on_device = _on_device(session.get_outputs(), session.get_output_memory_infos())
