@@ -41,7 +41,7 @@ class Pool:
         self.shipper = Shipper(session)
         self.numbers = itertools.count()
         self.closing: Signal[None] = Signal()
-        self._session = session
+        self.session = session
         self._keepers: list[threading.Thread] = []
         self._last_loss = ""
 
@@ -51,7 +51,7 @@ class Pool:
         replicas: list[Replica] = []
         try:
             for _ in range(order.replicas):
-                replicas.append(Replica(self._session, order))
+                replicas.append(Replica(self.session, order))
             traits = self._await_first(replicas)
         except BaseException:
             for replica in replicas:
@@ -108,7 +108,7 @@ class Pool:
 
     def _shortage(self, started: int) -> UnavailableDeviceError:
         order = self.order
-        with self._session as ray:
+        with self.session as ray:
             total, free = ray.cluster_resources(), ray.available_resources()
 
         def amounts(of: Mapping[str, float]) -> str:
@@ -133,7 +133,7 @@ class Pool:
                 self._watch(first_of(replica.gone, self.closing), replica)
                 self._retire(replica)
             barren = 0 if replica is not None and replica.served else min(barren + 1, len(_PAUSES) - 1)
-            if self._watch(self.closing, None, time.monotonic() + _PAUSES[barren]) or self._session.ended:
+            if self._watch(self.closing, None, time.monotonic() + _PAUSES[barren]) or self.session.ended:
                 break
             replica = self._replacement()
         self._turn_away_if_hopeless()
@@ -141,7 +141,7 @@ class Pool:
     def _replacement(self) -> Replica | None:
         """It waits for resources for as long as it takes."""
         try:
-            replica = Replica(self._session, self.order)
+            replica = Replica(self.session, self.order)
         except Exception as error:
             self._note_loss(f"its replacement cannot start: {error}")
             return None
@@ -162,12 +162,12 @@ class Pool:
         elif not replica.busy:
             self._watch(replica.ask("close"), replica, time.monotonic() + _QUIT_SECONDS)
         replica.kill()
-        if self.closing.done and not self._session.ended:
+        if self.closing.done and not self.session.ended:
             self._watch(replica.dead, None, time.monotonic() + _QUIT_SECONDS)
 
     def _note_loss(self, reason: str) -> None:
         self._last_loss = reason
-        if not self._session.ended:
+        if not self.session.ended:
             log.emit(logging.WARNING, "replica.lost", device=self.order.name, reason=reason)
 
     def _watch(self, signal: Signal[Any], replica: Replica | None, deadline: float = float("inf")) -> bool:
@@ -191,7 +191,7 @@ class Pool:
         name, patience = self.order.name, self.order.start_timeout
         if self.closing.done:
             return BadStateError(f"device {name!r} is closed")
-        if self._session.ended:
+        if self.session.ended:
             return DeadObjectError(
                 f"the Ray session of device {name!r} has ended. Close an engine before ray.shutdown()."
             )

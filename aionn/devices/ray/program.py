@@ -60,7 +60,8 @@ class RayProgram(Program):
                     free()
                 else:  # A run that was cancelled has left it so.
                     start_thread(f"aionn-{self._pool.order.name}-free", free)
-        del self._graph
+        with self._pool.session.letting_go():
+            del self._graph
 
     def _run(
         self, inputs: dict[str, Any], rooms: dict[str, Room], context: RunContext, replica: Replica

@@ -67,14 +67,14 @@ class Replica:
         if self.gone.done:
             answer.settle(error=Lost(begun=False))
             return answer
+        lose = functools.partial(self._lose, answer)
+        hear = functools.partial(self._hear, answer, lose)
         try:
             with self._session:
-                future = getattr(self._actor, method).remote(*arguments).future()
+                getattr(self._actor, method).remote(*arguments).future().add_done_callback(hear)
         except Exception as error:
             self._fail(answer, error)
             return answer
-        lose = functools.partial(self._lose, answer)
-        future.add_done_callback(functools.partial(self._hear, answer, lose))
         if not outlasts_us:
             self.gone.when_done(lose)
             if answer.done:

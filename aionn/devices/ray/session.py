@@ -6,6 +6,7 @@ into Ray is made inside a `Session`, which looks first, and holds off `ray.shutd
 
 from __future__ import annotations
 
+import contextlib
 import importlib.metadata
 import importlib.util
 import logging
@@ -14,6 +15,7 @@ import socket
 import sys
 import threading
 import urllib.parse
+from collections.abc import Iterator
 from typing import Any
 
 from aionn.errors import AionnError, DeadObjectError, OutOfMemoryError, UnavailableDeviceError, as_aionn_error
@@ -47,8 +49,7 @@ class Session:
         )
 
     def __enter__(self) -> Any:
-        # Checked before the lock too, which a fork may have left held.
-        if not self.ended:
+        if os.getpid() == self._pid:  # A fork may have left the lock held.
             self._no_shutdown.acquire()
             if not self.ended:
                 return self.ray
@@ -57,6 +58,12 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         self._no_shutdown.release()
+
+    @contextlib.contextmanager
+    def letting_go(self) -> Iterator[None]:
+        """Around dropping an `ObjectRef`, for which Ray ends the process if it is half shut down."""
+        with self._no_shutdown if os.getpid() == self._pid else contextlib.nullcontext():
+            yield
 
     def translated(self, error: BaseException, doing: str) -> AionnError:
         kinds = self.ray.exceptions

@@ -85,13 +85,29 @@ async def test_a_program_joins_ray_address_and_exits_during_an_endless_run(clust
     monkeypatch.setenv("RAY_ADDRESS", cluster.address)
     before = actors()
     program = """
+        import atexit
+
         async def main():
             model = await aionn.load(models.counter(), devices=["ray:cpu"])
             print((await model(np.array(3)))["total"])
             model.execution(models.ENDLESS).start_compute()
             await asyncio.sleep(0.1)
 
+        class Lingering:
+            # Ray ends the process if a reference is dropped during this pause, which is otherwise brief.
+            def __init__(self):
+                worker = sys.modules["ray"]._private.worker.global_worker
+                self.real, worker.core_worker = worker.core_worker, self
+
+            def __getattr__(self, name):
+                return getattr(self.real, name)
+
+            def shutdown_driver(self):
+                self.real.shutdown_driver()
+                time.sleep(0.5)
+
         asyncio.run(main())
+        atexit.register(Lingering)
     """
     async with scripts.started(program) as process:
         assert (await process.stdout.receive()).strip() == b"3.0"
