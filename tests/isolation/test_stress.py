@@ -105,6 +105,8 @@ def resident_bytes():
 
 
 async def test_every_call_ends_rightly_and_nothing_is_left_behind():
+    async with aionn.Engine() as engine:  # An event loop keeps one descriptor from its first wait on.
+        await engine.load(models.double())
     before = holdings()
     await Storm().blow(kills=0)
     warm = resident_bytes()
