@@ -75,6 +75,8 @@ def make_device(name: str, threads: int) -> Device:
     if driver not in plugins.names:
         known = [*_HOSTS, *_DRIVERS, *sorted(plugins.names)]
         hint = nearest_hint(name, [*known, *(f"isolated:{other}" for other in known)])
+        if (short := name.removesuffix("ExecutionProvider")) != name:
+            hint = f" Did you mean {short.lower() if short.lower() in known else f'ort:{name}'!r}?"
         raise UnavailableDeviceError(
             f"there is no device {name!r}; the devices are: {', '.join(known)}. "
             f"Each can have 'isolated:' before it, and 'ort:<name>' is a provider of ONNX Runtime.{hint}"

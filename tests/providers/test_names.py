@@ -57,6 +57,8 @@ async def test_any_installed_provider_is_a_device(engine, device, name):
         ("ort:AcmeExecutionProvider", f"has no AcmeExecutionProvider. It has: .*{CPU}"),
         ("cuda:first", "key=value, not 'first'"),
         ("webgup", "webgpu"),
+        (CUDA, "mean 'cuda'"),
+        ("CoreMLExecutionProvider", "mean 'ort:CoreMLExecutionProvider'"),
     ],
 )
 async def test_a_wrong_name_is_explained(engine, name, advice):

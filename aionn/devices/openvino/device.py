@@ -67,7 +67,7 @@ class OpenVinoDevice(Device, NeverFreedInChild):
 
     def open(self) -> None:
         ov = runtime.module()
-        with runtime.busy():
+        with process.native_call():
             core = ov.Core()
             # A mapped file of weights that is cut short later would kill the process.
             core.set_property({"ENABLE_MMAP": False})

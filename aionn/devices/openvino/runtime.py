@@ -1,4 +1,4 @@
-"""OpenVINO, imported without its telemetry; the meaning of its errors; and its limits at fork and exit."""
+"""OpenVINO, imported without its telemetry; the meaning of its errors; and its limits after a fork."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import importlib
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from aionn import process
@@ -17,7 +17,6 @@ from aionn.errors import (
     OpFailedError,
     OutOfMemoryError,
     UnavailableDeviceError,
-    WorkCancelledError,
 )
 
 _TELEMETRY = "openvino_telemetry"
@@ -32,15 +31,12 @@ _LONGEST_REASON = 500
 
 
 class _Runtime:
-    """All of OpenVINO in this process: its threads are shared, so fork and exit concern it as a whole."""
+    """All of OpenVINO in this process: its threads are shared, so a fork concerns it as a whole."""
 
     def __init__(self) -> None:
         self._importing = threading.Lock()
         self._module: Any = None
         self._forked = False
-        self._exiting = False
-        self._calls = 0
-        self._changed = threading.Condition()
 
     def module(self) -> Any:
         if self._forked:
@@ -51,48 +47,28 @@ class _Runtime:
         with self._importing:
             if self._module is None:
                 process.watch(self)
-                with self.busy():
+                with process.native_call():
                     self._module = _import_without_telemetry()
         return self._module
-
-    @contextlib.contextmanager
-    def busy(self) -> Iterator[None]:
-        """Around native work, which aborts the process if it returns while the interpreter shuts down."""
-        with self._changed:
-            if self._exiting:
-                raise WorkCancelledError("the process is exiting")
-            self._calls += 1
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._calls -= 1
-                self._changed.notify_all()
 
     def after_fork(self) -> None:
         self._forked = "openvino" in sys.modules
 
-    def before_exit(self) -> Callable[[float], None]:
-        self._exiting = True
-        return self._await_calls
-
-    def _await_calls(self, _patience: float) -> None:
-        # However long it takes: it is given no loop, so every call ends.
-        with self._changed:
-            self._changed.wait_for(lambda: not self._calls)
+    def before_exit(self) -> None:
+        pass
 
 
 runtime = _Runtime()
 
 
 class NeverFreedInChild:
-    """For `process.watch`, which keeps a forked child from freeing it. `runtime` sees to the exit."""
+    """For `process.watch`, which keeps a forked child from freeing it."""
 
     def after_fork(self) -> None:
         pass
 
-    def before_exit(self) -> Callable[[float], None]:
-        return lambda _patience: None
+    def before_exit(self) -> None:
+        pass
 
 
 def _import_without_telemetry() -> Any:
@@ -123,7 +99,7 @@ def reason(error: Exception) -> str:
 def native(action: str, *, may_blame_inputs: bool = False) -> Iterator[None]:
     """Around calls into OpenVINO, whose failures are all `RuntimeError`s."""
     try:
-        with runtime.busy():
+        with process.native_call():
             yield
     except AionnError:
         raise

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from aionn import process
 from aionn.devices.contract import DeviceTensor, Program, RunContext
 from aionn.devices.ort_runtime import QUIET, ort, run_error
 from aionn.devices.ort_values import make_runner, tensor_from_ort_value
@@ -49,7 +50,7 @@ class ProviderProgram(Program):
         options = ort.RunOptions()
         options.log_severity_level = QUIET
         context.on_cancel(lambda: setattr(options, "terminate", True))
-        with self._provider.exclusive(lambda: context.cancelled):
+        with self._provider.exclusive(lambda: context.cancelled), process.native_call():
             try:
                 return self._run(inputs, context, options)
             except Exception as error:

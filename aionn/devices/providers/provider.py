@@ -10,9 +10,10 @@ from typing import Any
 
 from onnx import GraphProto, helper
 
+from aionn import process
 from aionn.devices.cpu import UNSOUND_OPTIMIZERS
 from aionn.devices.ort_runtime import QUIET, ort, reason
-from aionn.errors import UnavailableDeviceError, WorkCancelledError
+from aionn.errors import AionnError, UnavailableDeviceError, WorkCancelledError
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
@@ -58,7 +59,7 @@ class Provider:
         try:
             with self.exclusive():
                 self.passthrough(helper.make_tensor_value_info("value", 1, None))
-        except UnavailableDeviceError:
+        except AionnError:
             raise
         except Exception as error:
             why = reason(error).rpartition(" was false. ")[2]  # Without the assertion's C++.
@@ -109,13 +110,14 @@ class Provider:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if self._plugin is not None:
             options.add_provider_for_devices([self._plugin], self.options)
-        session = ort.InferenceSession(
-            model,
-            options,
-            providers=[(self.name, self.options)] if self._plugin is None else None,
-            enable_fallback=False,
-            disabled_optimizers=UNSOUND_OPTIMIZERS,
-        )
+        with process.native_call():
+            session = ort.InferenceSession(
+                model,
+                options,
+                providers=[(self.name, self.options)] if self._plugin is None else None,
+                enable_fallback=False,
+                disabled_optimizers=UNSOUND_OPTIMIZERS,
+            )
         if self.name not in session.get_providers():
             raise self._unavailable(f"ONNX Runtime dropped {self.name}, and would have used the CPU.")
         return session

@@ -11,6 +11,7 @@ from aionn.devices.cpu_support import CpuSupport, max_opsets
 from aionn.devices.providers.faults import is_wrong
 from aionn.devices.providers.provider import Provider
 from aionn.devices.signature import Signature, signature_of
+from aionn.errors import WorkCancelledError
 
 _ANSWERS_KEPT = 4096
 _WHOLE_NUMBERS = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
@@ -84,7 +85,7 @@ def _takes(provider: Provider, node: Signature) -> bool:
     with provider.exclusive():
         try:
             taken, left = provider.assigned(provider.small_session(graph, opsets))
-        except MemoryError:
+        except (MemoryError, WorkCancelledError):
             raise
         except Exception:
             return False
