@@ -17,19 +17,20 @@ class Account:
         ready: When its dependencies had signalled.
         admitted: A full queue no longer turns it away.
         arrival: Its place in the line, once it has one.
-        seated: It has waited for a batch already.
+        waited: It has waited already, for a batch or on a short way.
+        restarts: How often it was preempted on a short way.
         spans: What it did and when, if anyone watches.
         threads: How many its last run could use.
     """
 
-    admitted = at_fence = fenced = fell_back = seated = False
+    admitted = at_fence = fenced = fell_back = waited = False
     spans: list[Span] | None = None
     arrival: float | None = None
     ended: float | None = None
     queued_time = driver_time = 0.0
     device_time: float | None = None
     batch_size = threads = 1
-    transfers = 0
+    transfers = restarts = 0
 
     def __init__(self) -> None:
         self.began = self.ready = perf_counter()
@@ -72,3 +73,9 @@ class Account:
             device_time=self.device_time,
             total_time=(self.ended or perf_counter()) - self.began,
         )
+
+
+def report_of_one_run(queued: float, driver: float, total: float, *, inline: bool = False) -> Report:
+    """For a call that succeeded on the CPU, and kept no account."""
+    attempts = (Attempt(0, "cpu", ResultCode.NO_ERROR),)
+    return Report(attempts=attempts, inline=inline, queued_time=queued, driver_time=driver, total_time=total)

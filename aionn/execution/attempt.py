@@ -85,7 +85,7 @@ class OnDevice:
         self.index = index
         self.sizer = sizer
         self.staying = staying
-        self._share = share
+        self.share = share
         self._has_loop = graph is not None and graph.has_loop
         self._fixed_cost = graph is not None and graph.fixed_cost
         self._costs = Costs()
@@ -96,21 +96,28 @@ class OnDevice:
         for value in task.inputs.values():
             elements += getattr(value, "size", 1)
         # Only the CPU is known to stop soon, and to come to no harm by it.
-        preemptions_left = _MOST_PREEMPTIONS if self.device is self.runtime.cpu else 0
+        preemptions_left = _MOST_PREEMPTIONS - call.account.restarts if self.device is self.runtime.cpu else 0
         while True:
             context = RunContext(call.stopped)
-            job = Job(partial(self._work, call, task, context, elements), call.options.priority, self._share)
-            job.least, job.usual = self._estimate(elements)
+            job = Job(partial(self._work, call, task, context, elements), call.options.priority, self.share)
+            job.least, job.usual = self.estimate(elements)
             if preemptions_left:
                 job.preempt = context._preempt
             try:
                 return await call.on_worker(lane, job)
             except _Preempted:
                 preemptions_left -= 1
-                lane.tally.preemptions += 1
-                self._share.preemptions += 1
+                self.preempted()
 
-    def _estimate(self, elements: int) -> tuple[float, float]:
+    def preempted(self) -> None:
+        self.device.lane.tally.preemptions += 1
+        self.share.preemptions += 1
+
+    def succeeded(self, elements: int, seconds: float) -> None:
+        self.device.lane.tally.succeeded(seconds)
+        self._costs.observe(elements, seconds)
+
+    def estimate(self, elements: int) -> tuple[float, float]:
         """The seconds that a run can be counted on to take, and those that it may well take."""
         if (measured := self._costs.measured(elements)) is None:
             return 0.0, math.inf
@@ -122,7 +129,7 @@ class OnDevice:
         lane = self.device.lane
         if call.deadline < math.inf and lane.queue.size:
             # Others wait, and can use the time that this call would spend in vain.
-            call.refuse_if_late(lane, self._estimate(elements)[0] * _SURE_SHARE, 0.0)
+            call.refuse_if_late(lane, self.estimate(elements)[0] * _SURE_SHARE, 0.0)
         context.threads = call.account.threads = 1 if call.one_thread else threads
         return self._run(call, task, context, elements)
 
@@ -163,8 +170,7 @@ class OnDevice:
                 if code is not ResultCode.NO_ERROR:
                     tally.errors[code] += 1
                 else:
-                    tally.succeeded(seconds)
-                    self._costs.observe(elements, seconds)
+                    self.succeeded(elements, seconds)
                     if account.batch_size > 1:
                         tally.batched(account.batch_size, 1)
             if context.device_time is not None:

@@ -11,12 +11,12 @@ from aionn import loops
 from aionn.errors import AionnError
 from aionn.execution import executor
 from aionn.execution.batching.batcher import Batcher
-from aionn.execution.batching.plain import board
 from aionn.execution.bindings import Bindings
 from aionn.execution.call import Call
-from aionn.execution.inline import on_this_loop
 from aionn.execution.loaded import LoadedModel
 from aionn.execution.options import Options
+from aionn.execution.plain.inline import on_this_loop
+from aionn.execution.plain.queued import start_plain
 from aionn.execution.profiles import signature
 from aionn.loops import TURN_BUDGET, this_thread
 from aionn.report import Outputs
@@ -55,7 +55,7 @@ class Dispatcher:
 
     async def run(self, inputs: Any, outputs: Any, options: Options) -> Outputs:
         loaded = self.loaded
-        bindings = call = seat = None
+        bindings = call = plain = None
         profile = loaded.profiles.get(signature(inputs))
         if profile is None:
             loaded.check_usable()
@@ -74,24 +74,24 @@ class Dispatcher:
             ):
                 may_run = this_thread.spent < TURN_BUDGET
                 if not may_run:
-                    call, inputs = Call(options), dict(inputs)
-                    may_run = await loops.next_turn() and perf_counter() < call.deadline
+                    # Its time counts from now.
+                    call, inputs = None if options.timeout is None else Call(options), dict(inputs)
+                    may_run = await loops.next_turn() and (call is None or perf_counter() < call.deadline)
                 if may_run and (result := on_this_loop(loaded, inputs, profile)) is not None:
                     if batcher is not None:
                         self._last_inline = perf_counter()
                     return result
-            if batcher is not None and call is None:
-                seat = board(loaded, inputs, profile, options)
+            plain = start_plain(loaded, inputs, profile, options)
         finished: Signal[Outputs]
-        if seat is None:
+        if plain is None:
             call, finished = call or Call(options), Signal()
             executor.start(
                 loaded, call, bindings or Bindings(loaded.graph, inputs, outputs, profile), finished
             )
             await loops.wait_to_the_end(finished, call.cancel)
         else:
-            finished = seat
-            await loops.wait_to_the_end(seat, seat.cancel)
+            finished = plain
+            await loops.wait_to_the_end(plain, plain.cancel)
         try:
             return finished.result()
         except AionnError as error:

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import math
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 from aionn.errors import WorkCancelledError
-from aionn.execution import inline
 from aionn.execution.attempt import Values
 from aionn.execution.bindings import Bindings
 from aionn.execution.call import Call, TooLate
 from aionn.execution.failures import explain
 from aionn.execution.fences import Dependencies
 from aionn.execution.loaded import LoadedModel
+from aionn.execution.plain import inline
+from aionn.execution.profiles import Profile
 from aionn.execution.timeline import Finished
 from aionn.execution.watchers import is_watched, publish
 from aionn.report import Outputs
 from aionn.scheduling.lane import QueueFull, this_thread
 from aionn.signals import Fiber, Signal
+
+if TYPE_CHECKING:
+    from aionn.execution.plain.queued import Plain
 
 
 def start(
@@ -31,6 +36,14 @@ def start(
     # Listed first and checked second, while closing does the reverse: one of the two sees the other.
     model.running[call] = finished
     Fiber(_execute(model, call, bindings, finished, dependencies))
+
+
+def take_over(model: LoadedModel, plain: Plain, call: Call, values: Values, profile: Profile) -> None:
+    """Go on with a call that began on a short way."""
+    # Listed as a call before it ceases to be otherwise, or closing the model could miss it.
+    model.running[call] = plain
+    model.running.pop(plain, None)
+    start(model, call, Bindings(model.graph, values, None, profile), plain)
 
 
 async def _execute(
@@ -47,7 +60,7 @@ async def _execute(
     if is_watched(runtime):
         account.spans = []
     try:
-        if not account.seated:
+        if not account.waited:
             model.check_usable()
         if call.deadline < math.inf:
             timer = runtime.clock.call_at(call.deadline, call.expire)
@@ -87,7 +100,7 @@ async def _execute(
             seat = batcher.seat(call, values, profile)
             results = None if seat is None else await seat
         if results is None:
-            if account.seated:
+            if account.waited:
                 call.raise_if_stopped()
             results = await model.run(call, values, bindings.buffers)
             model.observe(profile, account.driver_time)

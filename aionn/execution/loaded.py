@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from aionn.devices.cpu import CpuProgram
@@ -26,7 +26,7 @@ from aionn.usage import Tally, Usage
 
 
 class Stoppable(Protocol):
-    """A call, or one that waits for a batch without having begun."""
+    """An execution's call, or a call on a short way."""
 
     def cancel(self, why: str) -> None: ...
 
@@ -71,7 +71,7 @@ class LoadedModel:
         self.measured: Signal[tuple[Measurement, ...]] = Signal()
         self._offered = offered
         self._may_fall_back = may_fall_back
-        self._refusal: str | None = None
+        self.refusal: str | None = None
         self._closing: Once[None] = Once()
         self._adopt(placer, prepared)
 
@@ -86,7 +86,10 @@ class LoadedModel:
         self.placed = prepared.plan, devices
         self.can_fence = not any(value.dynamic for plan in plans for value in plan.temporaries)
         self.takes_own_runs = not any(device.driver._runs_only_for_callers for device in devices.values())
-        self.run_inline = self._inline_runner(prepared)
+        # What the short ways run. Inline, only a model whose cost does not depend on its data.
+        self.on_cpu = work = self._whole_on_cpu(prepared)
+        program = work.program if work and runtime.inline and self.graph.fixed_cost else None
+        self.run_inline = program.run_uninterrupted if isinstance(program, CpuProgram) else None
         self._placer = placer
         self._prepared: Prepared | None = prepared
         self._later_lanes = [] if prepared.plan.simple else list({device.lane for device in devices.values()})
@@ -118,7 +121,7 @@ class LoadedModel:
         return await self._full_fallback.plan(call)
 
     def check_usable(self) -> None:
-        if refusal := self.runtime.refusal or self._refusal:
+        if refusal := self.runtime.refusal or self.refusal:
             raise BadStateError(f"{self.graph.name} {FORKED}" if self.runtime.forked else refusal)
 
     def devices_of(self, role: TensorSpec) -> set[OpenDevice]:
@@ -134,7 +137,7 @@ class LoadedModel:
 
     def may_batch(self, call: Call) -> bool:
         has_loop_limit = self.graph.has_loop and call.options.loop_timeout is not None
-        return not (call.account.seated or call.has_residents or has_loop_limit)
+        return not (call.account.waited or call.has_residents or has_loop_limit)
 
     async def run(self, call: Call, values: Values, targets: Mapping[str, Any] = {}) -> Values:
         assert self._prepared is not None
@@ -169,21 +172,13 @@ class LoadedModel:
             call.cancel(why)
 
     def close(self, why: str) -> Signal[None]:
-        self._refusal = f"{self.graph.name} is closed. Load it again."
+        self.refusal = f"{self.graph.name} is closed. Load it again."
         self.run_inline = None
         return self._closing.get(lambda: Fiber(self._close(why)))
 
-    def _inline_runner(self, prepared: Prepared) -> Callable[[Values], Values] | None:
-        if not (self.runtime.inline and self.graph.fixed_cost and isinstance(prepared, SimplePlan)):
-            return None
-        work = prepared.step.work
-        if (
-            isinstance(work, OnDevice)
-            and work.device is self.runtime.cpu
-            and isinstance(work.program, CpuProgram)
-        ):
-            return work.program.run_uninterrupted
-        return None
+    def _whole_on_cpu(self, prepared: Prepared) -> OnDevice | None:
+        work = prepared.step.work if isinstance(prepared, SimplePlan) else None
+        return work if isinstance(work, OnDevice) and work.device is self.runtime.cpu else None
 
     async def _run_singly(self, call: Call, values: Values) -> Values:
         if self.takes_own_runs:
@@ -195,7 +190,7 @@ class LoadedModel:
         await self.runtime.background.call(lambda: self.stop(why))
         for finished in (self.chores | self.running).values():
             await ended(finished)
-        self.run_inline = self._prepared = None
+        self.run_inline = self.on_cpu = self._prepared = None
         del self._full_fallback
         await self._placer.retire()
         await self.runtime.background.call(self._release)

@@ -37,9 +37,10 @@ def signature(inputs: Any) -> Hashable | None:
 class Profile:
     """A profile exists only for inputs that have passed the checks, so finding one stands in for them."""
 
-    __slots__ = ("_tiny_runs", "fastest", "fit", "tiny")
+    __slots__ = ("_tiny_runs", "elements", "fastest", "fit", "tiny")
 
     def __init__(self) -> None:
+        self.elements = 0
         self.fastest = math.inf
         self.fit: Fit | None = None
         self.tiny = False
@@ -68,5 +69,6 @@ class Profiles(dict[Hashable | None, Profile]):
             if key is not None and all(value.dtype.kind != "O" for value in values.values()):
                 if len(self) >= _MAX_PROFILES:
                     self.clear()
+                profile.elements = sum(value.size for value in values.values())
                 self[key] = profile
         return profile

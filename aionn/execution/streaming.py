@@ -12,11 +12,11 @@ import anyio.to_thread
 from aionn import loops
 from aionn.errors import AionnError, BadDataError
 from aionn.execution import executor
-from aionn.execution.batching.plain import PlainSeat, board
 from aionn.execution.bindings import Bindings
 from aionn.execution.call import Call
 from aionn.execution.dispatch import Dispatcher
 from aionn.execution.options import Options
+from aionn.execution.plain.queued import Plain, start_plain
 from aionn.inputs import name_arguments
 from aionn.report import Outputs
 from aionn.signals import Fiber, Signal, ended, first_of, settled
@@ -43,7 +43,7 @@ class _Stream:
         self._dispatcher = dispatcher
         self._options = options
         self._concurrency = concurrency
-        self._window: deque[tuple[Call | PlainSeat, Signal[Outputs]]] = deque()
+        self._window: deque[tuple[Call | Plain, Signal[Outputs]]] = deque()
         self._arrived: Signal[None] = Signal()
         self._freed: Signal[None] = Signal()
 
@@ -103,10 +103,10 @@ class _Stream:
             self._freed = Signal()
             await loops.wait(self._freed)
 
-    def _start(self, bindings: Bindings) -> tuple[Call | PlainSeat, Signal[Outputs]]:
+    def _start(self, bindings: Bindings) -> tuple[Call | Plain, Signal[Outputs]]:
         loaded, options = self._dispatcher.loaded, self._options
-        if bindings.profile and (seat := board(loaded, bindings.inputs, bindings.profile, options)):
-            return seat, seat
+        if bindings.profile and (plain := start_plain(loaded, bindings.inputs, bindings.profile, options)):
+            return plain, plain
         call = Call(options)
         finished: Signal[Outputs] = Signal()
         executor.start(loaded, call, bindings, finished)

@@ -12,7 +12,7 @@ import pytest
 
 import aionn
 from tests.fences.support import chain, increment, readable
-from tests.support import fails, scripts, until
+from tests.support import fails, models, scripts, until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's eventfd, pipes and fork")
 
@@ -108,8 +108,9 @@ def test_what_can_never_be_read_is_refused(pipe):
             aionn.Event.from_fd(source)
 
 
-async def test_one_thread_watches_all_and_nothing_is_left_behind(pipe):
+async def test_one_thread_watches_all_and_nothing_is_left_behind(pipe, engine):
     reader, writer = pipe
+    await engine.load(models.double())  # An event loop keeps one descriptor from its first wait on.
     gc.collect()
     await until(lambda: not watchers())
     before = len(os.listdir("/proc/self/fd"))

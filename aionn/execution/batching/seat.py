@@ -48,7 +48,7 @@ class Seat(Signal[T]):
         raise NotImplementedError
 
     def note_wait(self, account: Account) -> None:
-        account.admitted = account.seated = True
+        account.admitted = account.waited = True
         account.arrival = self.since
         account.queued_time += (self.until or perf_counter()) - self.since
 

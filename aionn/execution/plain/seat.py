@@ -1,4 +1,4 @@
-"""The short way into a batch. Beginning an execution would cost a call more than a row of a small model."""
+"""A plain call as a seat in a batch."""
 
 from __future__ import annotations
 
@@ -12,18 +12,16 @@ from aionn.execution.account import Account
 from aionn.execution.attempt import Values
 from aionn.execution.batching.batcher import Batcher
 from aionn.execution.batching.seat import Seat
-from aionn.execution.bindings import Bindings
 from aionn.execution.call import Call
 from aionn.execution.loaded import LoadedModel
 from aionn.execution.options import Options
 from aionn.execution.profiles import Profile
-from aionn.execution.watchers import is_watched
 from aionn.report import Outputs, Report
 from aionn.scheduling.seating import Fit
 
 
 class PlainSeat(Seat[Outputs]):
-    """A call with checked arrays, no buffers and no time limit. It becomes an execution only to run alone."""
+    """It becomes an execution only to run alone."""
 
     _call: Call | None = None
     _why = ""
@@ -48,6 +46,13 @@ class PlainSeat(Seat[Outputs]):
         self.context = contextvars.copy_context()
         self.since = perf_counter()
 
+    def begin(self) -> bool:
+        """False if there is no room. The executor's way is where a refusal gets its error."""
+        try:
+            return self._batcher.add(self, bounded=True)
+        except AionnError:
+            return False
+
     def cancel(self, why: str = "the call was cancelled") -> None:
         # Marked first and checked second, while `go_alone` does the reverse: one of the two sees the other.
         self._why, self.stopped = why, True
@@ -60,47 +65,17 @@ class PlainSeat(Seat[Outputs]):
         model, since, now = self._model, self.since, perf_counter()
         model.tally.succeeded(now - since)
         model.tally.fallbacks += batch.fell_back
-        del model.running[self]
+        model.running.pop(self, None)
         self.settle(Outputs(results, partial(_report, batch, since, self.until or now, now)))
 
     def go_alone(self) -> None:
-        model = self._model
         self._call = call = Call(self._options)
         call.context = self.context
         call.account.began = call.account.ready = self.since
         self.note_wait(call.account)
         if self.stopped:
             call.cancel(self._why)
-        # Listed as a call before it ceases to be as a seat, or closing the model could miss it.
-        model.running[call] = self
-        del model.running[self]
-        executor.start(model, call, Bindings(model.graph, self.values, None, self._profile), self)
-
-
-def board(model: LoadedModel, inputs: Values, profile: Profile, options: Options) -> PlainSeat | None:
-    """None if the call must take the executor's way, which is also where a refusal gets its error."""
-    batcher, fit = model.batcher, profile.fit
-    if (
-        batcher is None
-        or fit is None
-        or options.timeout is not None
-        or options.loop_timeout is not None
-        or not batcher.has_company()
-        or is_watched(model.runtime)
-    ):
-        return None
-    seat = PlainSeat(model, batcher, inputs.copy(), profile, fit, options)
-    # Listed first and checked second, while closing does the reverse: one of the two sees the other.
-    model.running[seat] = seat
-    try:
-        model.check_usable()
-        if batcher.add(seat, bounded=True):
-            return seat
-    except AionnError:
-        pass
-    del model.running[seat]
-    seat.settle()
-    return None
+        executor.take_over(self._model, self, call, self.values, self._profile)
 
 
 def _report(batch: Account, began: float, left_queue: float, ended: float) -> Report:

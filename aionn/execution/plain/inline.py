@@ -9,13 +9,14 @@ from time import perf_counter
 
 from aionn import loops
 from aionn.errors import ResultCode
+from aionn.execution.account import report_of_one_run
 from aionn.execution.attempt import Values
 from aionn.execution.call import Call
 from aionn.execution.loaded import LoadedModel
 from aionn.execution.profiles import NO_LONGER_TINY_SECONDS, Profile
 from aionn.execution.timeline import Finished, Span
 from aionn.execution.watchers import is_watched, publish
-from aionn.report import Attempt, Outputs, Report
+from aionn.report import Outputs, Report
 from aionn.scheduling import lane
 
 # What a call costs the loop beside the model's own time.
@@ -69,5 +70,4 @@ def _run(model: LoadedModel, inputs: Values, profile: Profile, began: float) -> 
 
 
 def _report(seconds: float) -> Report:
-    attempts = (Attempt(0, "cpu", ResultCode.NO_ERROR),)
-    return Report(attempts=attempts, inline=True, driver_time=seconds, total_time=seconds)
+    return report_of_one_run(0.0, seconds, seconds, inline=True)
