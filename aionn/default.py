@@ -12,7 +12,7 @@ from aionn.devices.contract import Device
 from aionn.devices.registry import DeviceInfo, survey
 from aionn.engine import Engine
 from aionn.execution.batching.settings import Batching
-from aionn.execution.loading import Progress, start_download
+from aionn.execution.loading.load import Progress, start_download
 from aionn.graph import ModelSource
 from aionn.memory.memory import Memory
 from aionn.model import CompiledModel

@@ -9,17 +9,19 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Self
 
-from aionn import loops, process
+from aionn import loops, machine
+from aionn.arguments import check_count, check_seconds
+from aionn.devices.checks import threads_or_all
 from aionn.devices.contract import Device
 from aionn.errors import BadDataError, BadStateError
 from aionn.execution import allocation
 from aionn.execution.batching.settings import Batching, check_batching
-from aionn.execution.cache import check_cache_dir
 from aionn.execution.dispatch import Dispatcher
 from aionn.execution.loaded import models_of
-from aionn.execution.loading import Loading
-from aionn.execution.options import check_count, check_priority, check_seconds
-from aionn.execution.placing import Request
+from aionn.execution.loading.cache import check_cache_dir
+from aionn.execution.loading.load import Loading
+from aionn.execution.loading.offering import Request
+from aionn.execution.options import check_priority
 from aionn.execution.runtime import CustomOp, Runtime
 from aionn.execution.tracing import Trace
 from aionn.graph import ModelSource
@@ -55,9 +57,9 @@ class Engine:
         if not isinstance(inline, bool):
             raise BadDataError(f"inline must be True or False, not {inline!r}")
         if memory_limit is None:
-            memory_limit = process.usable_memory() // 2
+            memory_limit = machine.usable_memory() // 2
         self._runtime = Runtime(
-            threads=process.usable_cores() if threads is None else check_count("threads", threads, least=1),
+            threads=threads_or_all(threads),
             max_pending=check_count("max_pending", max_pending, least=0),
             inline=inline,
             memory_limit=check_count("memory_limit", memory_limit, least=1),

@@ -6,10 +6,10 @@ from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from aionn import loops
+from aionn.arguments import check_count
 from aionn.errors import BadStateError
 from aionn.execution.batching.settings import BatchingStatus
 from aionn.execution.dispatch import Dispatcher
-from aionn.execution.options import check_count
 from aionn.execution.reusable import Burst, Execution
 from aionn.execution.streaming import stream
 from aionn.inputs import name_arguments

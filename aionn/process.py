@@ -1,4 +1,4 @@
-"""What the host process offers, and the two moments that threads do not survive: fork and exit."""
+"""Our threads, and the two moments that they do not survive: fork and exit."""
 
 from __future__ import annotations
 
@@ -6,15 +6,11 @@ import atexit
 import contextlib
 import contextvars
 import ctypes
-import functools
-import math
 import os
-import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Protocol
 
 from aionn.errors import WorkCancelledError
@@ -99,64 +95,3 @@ def _before_exit() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
-
-
-def usable_cores(root: Path = Path("/")) -> int:
-    """The cores that this process may use, by its CPU affinity and the quotas of its cgroups."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([cores, *_cpu_quotas(root)])
-
-
-@functools.cache
-def _cpu_quotas(root: Path) -> list[int]:
-    limits = [
-        _numbers(folder / "cpu.max")
-        or _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
-        for folder in _cgroup_folders(root, "cpu")
-    ]
-    return [math.ceil(limit[0] / limit[1]) for limit in limits if len(limit) == 2 and min(limit) > 0]
-
-
-@functools.cache
-def usable_memory(root: Path = Path("/")) -> int:
-    """The bytes of memory that this process may use, or 8 GiB where the system does not say."""
-    try:
-        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError, OSError):
-        total = 8 << 30
-    for folder in _cgroup_folders(root, "memory"):
-        total = min([total, *_numbers(folder / "memory.max"), *_numbers(folder / "memory.limit_in_bytes")])
-    return total
-
-
-def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
-    """This process's cgroup and all above it, in either version of the hierarchy."""
-    try:
-        lines = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for line in lines:
-        _, controllers, group = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            path = Path(group.lstrip("/"))
-            for level in (path, *path.parents):
-                yield root / "sys/fs/cgroup" / controllers / level
-
-
-def _numbers(file: Path) -> list[int]:
-    try:
-        return [int(word) for word in file.read_text().split()]
-    except (OSError, ValueError):  # No such file, or "max".
-        return []
-
-
-def return_free_memory() -> None:
-    """Hand freed heap pages back to the system, which glibc does not do by itself."""
-    if sys.platform == "linux":
-        with contextlib.suppress(AttributeError, OSError):
-            ctypes.CDLL(None).malloc_trim(0)
-
-
-# Read now, because engines are made on the event loop, where no file should be opened.
-usable_cores()
-usable_memory()

@@ -6,17 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from aionn import process
+from aionn import machine
+from aionn.arguments import check_count
 from aionn.errors import BadDataError
 from aionn.tensors import Shape, shape_fits, shape_text
 
 
 def threads_or_all(threads: int | None) -> int:
-    if threads is None:
-        return process.usable_cores()
-    if isinstance(threads, bool) or not isinstance(threads, int) or threads < 1:
-        raise BadDataError(f"threads must be a whole number of at least 1, not {threads!r}")
-    return threads
+    return machine.usable_cores() if threads is None else check_count("threads", threads, least=1)
 
 
 def name_or(name: str | None, default: str) -> str:

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aionn import process
+from aionn import machine, process
 from aionn.devices.contract import Device, Program, RunContext
-from aionn.devices.cpu_support import CpuSupport
+from aionn.devices.cpu_support import runs_correctly
 from aionn.devices.ort_runtime import QUIET, load_error, ort, run_error
 from aionn.devices.ort_values import make_runner
 from aionn.errors import AionnError, WorkCancelledError
@@ -31,8 +31,6 @@ _POOL_WORTHY_BYTES = 256 << 10
 # The other session is built once runs of at least this length, adding up to this much, have wanted it.
 _LONG_RUN = 0.0003
 _PATIENCE = 0.1
-# It holds the weights a second time, so a model above this share of the memory does without.
-_MEMORY_SHARE = 1 / 16
 # This one drops an Expand to a size of 0, which changes the result's shape.
 UNSOUND_OPTIMIZERS = ["ExpandElimination"]
 # Long enough to stay awake for a lone caller's next call, and too short to starve another model.
@@ -53,7 +51,7 @@ class CpuDevice(Device):
         self.version = f"{ort.__version__} {platform.machine()} {_VECTOR_EXTENSIONS} {UNSOUND_OPTIMIZERS}"
 
     def supports(self, node: ir.Node) -> bool:
-        return CpuSupport().supports(node)
+        return runs_correctly(node)
 
     def prepare(self, graph: Graph) -> CpuProgram:
         return CpuProgram(graph, self.workers)
@@ -156,11 +154,11 @@ class CpuProgram(Program):
                 self._builder = process.start_thread("aionn-tune", lambda: self._add(pooled))
 
     def _add(self, pooled: bool) -> None:
-        if self._graph.weight_bytes <= process.usable_memory() * _MEMORY_SHARE:
+        if machine.can_spare(self._graph.weight_bytes):
             # The first session goes on serving if the file has changed or memory is short.
             with contextlib.suppress(AionnError, OSError):
                 self._runners[pooled] = self._build(pooled, self._graph._open_lean(), ort.SessionOptions())
-                process.return_free_memory()
+                machine.return_free_memory()
 
     def _build(
         self, pooled: bool, source: contextlib.AbstractContextManager[str | bytes], options: Any

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
 
+from aionn import process
 from aionn.devices.ort_faults import FAULTS, Operand, Suspect, is_faulty
 from aionn.devices.ort_runtime import QUIET, ort
 from aionn.devices.signature import Signature, newest_opsets, schema_of, signature_of, sizes_of
@@ -24,15 +25,12 @@ _PROBE_IR_VERSION = 10
 _HAS_BODY = frozenset({"If", "Loop", "Scan", "SequenceMap"})
 
 
-class CpuSupport:
-    """Thread-safe. Answers are remembered for the whole process, as they depend only on the runtime."""
-
-    def supports(self, node: ir.Node) -> bool:
-        """Whether ONNX Runtime runs `node` correctly. The nodes of its bodies are not looked at."""
-        if not node.domain and node.op_type in FAULTS and is_faulty(node.op_type, _suspect_of(node)):
-            return False
-        # Most nodes need no shapes, and then share an answer. A few ops are expanded by their sizes.
-        return _takes(signature_of(node)) or _takes(signature_of(node, with_shapes=True))
+def runs_correctly(node: ir.Node) -> bool:
+    """The nodes of its bodies are not looked at. Answers are remembered for the whole process."""
+    if not node.domain and node.op_type in FAULTS and is_faulty(node.op_type, _suspect_of(node)):
+        return False
+    # Most nodes need no shapes, and then share an answer. A few ops are expanded by their sizes.
+    return _takes(signature_of(node)) or _takes(signature_of(node, with_shapes=True))
 
 
 @functools.cache
@@ -85,14 +83,15 @@ def _loads(graph: GraphProto, opsets: Mapping[str, int]) -> bool:
     options.enable_cpu_mem_arena = False
     options.log_severity_level = QUIET
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    try:
-        ort.InferenceSession(
-            model.SerializeToString(), options, providers=["CPUExecutionProvider"], enable_fallback=False
-        )
-    except MemoryError:
-        raise
-    except Exception:
-        return False
+    with process.native_call():
+        try:
+            ort.InferenceSession(
+                model.SerializeToString(), options, providers=["CPUExecutionProvider"], enable_fallback=False
+            )
+        except MemoryError:
+            raise
+        except Exception:
+            return False
     return True
 
 

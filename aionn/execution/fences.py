@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+from aionn.arguments import check_seconds
 from aionn.errors import BadDataError, OpFailedError
 from aionn.events import Event, as_event, take_failure
-from aionn.execution.options import check_seconds
 from aionn.signals import Callback, Signal
 
 # Beyond this many links, a failure's cause is the first failure, so that its traceback stays printable.

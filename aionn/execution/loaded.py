@@ -10,11 +10,11 @@ from aionn.errors import BadStateError
 from aionn.execution.attempt import OnDevice, Values
 from aionn.execution.batching.batcher import Batcher
 from aionn.execution.batching.guard import Guard
-from aionn.execution.building import Prepared
 from aionn.execution.call import Call
 from aionn.execution.compound import SimplePlan
 from aionn.execution.fallback import NeedsFullFallback, Runnable
-from aionn.execution.placer import Placer
+from aionn.execution.loading.building import Prepared
+from aionn.execution.loading.placer import Placer
 from aionn.execution.profiles import Profile, Profiles
 from aionn.execution.runtime import FORKED, OpenDevice, Runtime
 from aionn.graph import Graph

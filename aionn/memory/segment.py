@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import mmap
 import os
 import sys
 import tempfile
 import weakref
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from aionn import process
+from aionn import machine
 from aionn.errors import BadStateError, OutOfMemoryError, UnmappableError
 from aionn.tensors import Array
 
 # Asking the system how much is free takes longer than allocating less than this.
 _WORTH_ASKING = 16 << 20
 _ZEROS_BLOCK = 1 << 20
-# What cannot be evicted, as either version of cgroups calls it.
-_PINNED = (("anon", "shmem"), ("total_rss", "total_shmem"))
 
 
 class Segment:
@@ -35,7 +30,7 @@ class Segment:
     _pages: Any
 
     def __init__(self, nbytes: int) -> None:
-        if nbytes >= _WORTH_ASKING and nbytes > (free := _free_memory()):
+        if nbytes >= _WORTH_ASKING and nbytes > (free := machine.free_memory()):
             raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes of shared memory: {free:,} are free")
         try:
             self._hold(_reserve(nbytes) if nbytes and os.name == "posix" else -1, nbytes)
@@ -132,25 +127,3 @@ else:
         if address == ctypes.c_void_p(-1).value:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         return np.asarray(_Mapping(address, nbytes))
-
-
-def _free_memory() -> int:
-    """Linux grants shared pages until its OOM killer acts, so ask before taking many."""
-    return max(0, min(process.usable_memory(), *_headrooms(), sys.maxsize))
-
-
-def _headrooms() -> Iterator[int]:
-    if (available := _counters(Path("/proc/meminfo")).get("MemAvailable:")) is not None:
-        yield available << 10
-    for folder in process._cgroup_folders(Path("/"), "memory"):
-        for limit in process._numbers(folder / "memory.max") or process._numbers(
-            folder / "memory.limit_in_bytes"
-        ):
-            used = _counters(folder / "memory.stat")
-            yield limit - max(sum(used.get(name, 0) for name in names) for names in _PINNED)
-
-
-def _counters(file: Path) -> dict[str, int]:
-    with contextlib.suppress(OSError, ValueError, IndexError):
-        return {words[0]: int(words[1]) for words in map(str.split, file.read_text().splitlines())}
-    return {}

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aionn import loops, process
+from aionn import loops, machine
 from aionn.devices.contract import Device, DeviceTensor, Program, RunContext
 from aionn.devices.cpu import CpuDevice
 from aionn.devices.cpu_support import doubts
@@ -139,7 +139,7 @@ class FakeDevice(Device):
 
     def prepare(self, graph: Graph) -> Program:
         self._inject(self.prepare_fault, "prepare")
-        threads = process.usable_cores()
+        threads = machine.usable_cores()
         if doubts(graph):
             # ONNX Runtime may be wrong on it. The reference refuses what it is not sure of itself.
             with contextlib.suppress(AionnError):

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from aionn.devices.checks import check_fit
 from aionn.devices.contract import Device, DeviceTensor
-from aionn.errors import BadDataError, BadStateError, OpFailedError
-from aionn.tensors import Array, shape_fits, shape_text
+from aionn.errors import BadStateError, OpFailedError
+from aionn.tensors import Array
 
 
 class FakeTensor(DeviceTensor):
@@ -29,11 +30,7 @@ class FakeTensor(DeviceTensor):
 
     def write(self, array: Array) -> None:
         self._check_open()
-        if array.dtype != self.dtype or not shape_fits(array.shape, self._allocated):
-            raise BadDataError(
-                f"{array.dtype} {shape_text(array.shape)} does not fit the "
-                f"{self.dtype} {shape_text(self._allocated)} allocated on device {self.owner.name!r}"
-            )
+        check_fit(array.dtype, array.shape, self.dtype, self._allocated)
         self._content = array.copy()
         self.shape = array.shape
 

@@ -4,7 +4,7 @@ import asyncio
 from functools import partial
 
 import aionn
-from aionn import process
+from aionn import machine
 from aionn.devices.openvino.runtime import runtime
 from tests.benchmarks.harness import Figure, main, medians, seconds_a_call
 from tests.support import models
@@ -14,7 +14,7 @@ _CALLERS = 16
 
 def compile_bare(path, hint):
     core = runtime.module().Core()  # A plain import would send its telemetry.
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": process.usable_cores()}
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": machine.usable_cores()}
     return core.compile_model(str(path), "CPU", settings | {"PERFORMANCE_HINT": hint})
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 
 import aionn
-from aionn import process
+from aionn import machine
 from aionn.devices import IsolatedDevice
 from tests.support import models, until
 
@@ -100,7 +100,7 @@ def holdings():
 
 
 def resident_bytes():
-    process.return_free_memory()
+    machine.return_free_memory()
     return psutil.Process().memory_info().rss
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from aionn import process
+from aionn import machine
 from aionn.devices.contract import Device, DeviceTensor, Program, RunContext
 from aionn.devices.hosting.graphs import PackedGraph
 from aionn.devices.hosting.messages import Resident, Room
@@ -48,7 +48,7 @@ class Host:
         if not isinstance(program, Program):
             raise OpFailedError(f"device {self.name!r} prepared a {type(program).__name__}, not a Program")
         self._programs[handle] = program
-        process.return_free_memory()
+        machine.return_free_memory()
         return tuple(program.left_on_cpu)
 
     def run(
@@ -110,7 +110,7 @@ class Host:
             with contextlib.suppress(Exception):  # Nobody waits to hear of it.
                 held.close()
             if isinstance(held, Program):
-                process.return_free_memory()
+                machine.return_free_memory()
 
     def close(self) -> None:
         for handle in (*self._programs, *self._tensors):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from aionn import process
+from aionn import machine
 from aionn.devices.checks import check_fit
 from aionn.devices.contract import Device, DeviceTensor
 from aionn.devices.hosting.messages import Room
@@ -21,7 +21,7 @@ class PlainTensor(DeviceTensor):
     def __init__(self, dtype: np.dtype[Any], shape: tuple[int | None, ...] | None) -> None:
         self.dtype = dtype
         self.room = Room(dtype, math.prod(1 if size is None else size for size in shape or ()))
-        if (nbytes := self.room.size * dtype.itemsize) > process.usable_memory():
+        if (nbytes := self.room.size * dtype.itemsize) > machine.usable_memory():
             raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes, which is more than this machine has")
         self._allocated = shape
         self._content: Array | None = None

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from time import perf_counter
 from typing import Any
 
-from aionn import process
+from aionn import machine, process
 from aionn.devices.contract import Program, RunContext
 from aionn.devices.openvino.admission import Admission
 from aionn.devices.openvino.compiler import Compiled, Compiler
@@ -24,8 +24,6 @@ _BRIEF = 0.05
 _SHAPES_KEPT = 1024
 # The form for runs side by side is compiled once such runs have taken this long without it.
 _PATIENCE = 0.2
-# It holds the weights a second time, so a model above this share of the memory does without.
-_MEMORY_SHARE = 1 / 16
 _CANCELLATION_POLL = 0.005
 
 
@@ -122,7 +120,7 @@ class OpenVinoProgram(Program, NeverFreedInChild):
     def _repair(self) -> None:
         try:
             self._alone = Requests(self._compiler.again(self._graph, self._alone.compiled))
-            process.return_free_memory()
+            machine.return_free_memory()
         except Exception as error:
             self._repair_failure = error
         finally:
@@ -142,9 +140,9 @@ class OpenVinoProgram(Program, NeverFreedInChild):
                     self._builder = process.start_thread("aionn-tune", self._build_side_by_side)
 
     def _build_side_by_side(self) -> None:
-        if self._graph.weight_bytes <= process.usable_memory() * _MEMORY_SHARE:
+        if machine.can_spare(self._graph.weight_bytes):
             # The first form goes on serving if the file has changed or memory is short.
             with contextlib.suppress(AionnError, OSError):
                 compiled = self._compiler.again(self._graph, self._alone.compiled, side_by_side=True)
                 self._side_by_side = Requests(compiled)
-                process.return_free_memory()
+                machine.return_free_memory()

@@ -7,7 +7,7 @@ import functools
 import onnx_ir as ir
 from onnx import ValueInfoProto, helper
 
-from aionn.devices.cpu_support import CpuSupport, max_opsets
+from aionn.devices.cpu_support import max_opsets, runs_correctly
 from aionn.devices.providers.faults import is_wrong
 from aionn.devices.providers.provider import Provider
 from aionn.devices.signature import Signature, signature_of
@@ -49,7 +49,7 @@ class ProviderSupport:
             shaped = all(value is None or value.shape is not None for value in node.inputs)
             return shaped and self._takes(signature_of(node, with_shapes=True)) and self._is_right(node)
         # Providers share much of the CPU's code, and with it its faults.
-        if not CpuSupport().supports(node):
+        if not runs_correctly(node):
             return False
         if node.op_type == "Constant":
             return True

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from aionn.arguments import check_count
 from aionn.errors import BadDataError
-from aionn.execution.options import check_count
 from aionn.graph import Graph
 from aionn.inputs import nearest_hint, read_value
 from aionn.tensors import TensorSpec

@@ -13,12 +13,12 @@ from aionn import log
 from aionn.compare import OTHER_HARDWARE, difference
 from aionn.errors import AionnError, BadStateError, ResultCode, WorkCancelledError
 from aionn.execution.attempt import Values
-from aionn.execution.building import Prepared
 from aionn.execution.call import Call
 from aionn.execution.fallback import Runnable
 from aionn.execution.loaded import LoadedModel, plans_within
+from aionn.execution.loading.building import Prepared
+from aionn.execution.loading.placer import Placer
 from aionn.execution.options import Options
-from aionn.execution.placer import Placer
 from aionn.inputs import read_value
 from aionn.inputs.samples import make_up_inputs
 from aionn.planning import Plan

@@ -19,11 +19,11 @@ from aionn.errors import BadDataError, ResultCode, as_aionn_error
 from aionn.execution.attempt import Values
 from aionn.execution.batching.settings import Batching
 from aionn.execution.bindings import Bindings
-from aionn.execution.building import Prepared, Ranked
-from aionn.execution.cache import Cache
 from aionn.execution.loaded import LoadedModel
-from aionn.execution.measuring import Contest, Speeds
-from aionn.execution.placer import Placer
+from aionn.execution.loading.building import Prepared, Ranked
+from aionn.execution.loading.cache import Cache
+from aionn.execution.loading.measuring import Contest, Speeds
+from aionn.execution.loading.placer import Placer
 from aionn.execution.runtime import OpenDevice, Runtime
 from aionn.graph import Graph, ModelSource
 from aionn.planning import Plan
@@ -44,7 +44,7 @@ class Request:
     samples: Any
 
 
-class Placing:
+class Offering:
     """Making it and `first_plan` block."""
 
     def __init__(

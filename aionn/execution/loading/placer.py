@@ -8,16 +8,16 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from aionn import graph as graphs
-from aionn import process
+from aionn import machine
 from aionn.devices.contract import Program
 from aionn.devices.cpu_support import doubts, max_opsets
 from aionn.errors import BadDataError, DeadObjectError, OpFailedError
 from aionn.execution.attempt import OnDevice
-from aionn.execution.building import Builder, Prepared, Ranked
-from aionn.execution.cache import Cache
 from aionn.execution.compound import SimplePlan
 from aionn.execution.fallback import Deferred, Fallback
 from aionn.execution.health import Health
+from aionn.execution.loading.building import Builder, Prepared, Ranked
+from aionn.execution.loading.cache import Cache
 from aionn.execution.quarantine import Quarantine
 from aionn.execution.runtime import OpenDevice, Runtime
 from aionn.execution.steps import ComputeStep
@@ -80,7 +80,7 @@ class Placer:
     def close(self) -> None:
         _close_all(self._programs)
         self.quarantine.close()
-        process.return_free_memory()
+        machine.return_free_memory()
 
     async def retire(self) -> None:
         """Close, once no call uses its plans any more."""

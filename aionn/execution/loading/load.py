@@ -13,7 +13,7 @@ from aionn import log
 from aionn.errors import AionnError, BadStateError, WorkCancelledError, as_aionn_error
 from aionn.execution.batching.guard import Guard
 from aionn.execution.loaded import LoadedModel, plans_within
-from aionn.execution.placing import Placing, Request
+from aionn.execution.loading.offering import Offering, Request
 from aionn.execution.runtime import OpenDevice, Runtime
 from aionn.graph import Graph, fetch, read_graph
 from aionn.process import start_thread
@@ -81,7 +81,7 @@ class Loading:
             source = await self._await(start_download(source, None, self._stopped))
         graph = await self._in_background("reading the model", lambda: read_graph(source))
         try:
-            placing, model = await self._in_background(
+            offering, model = await self._in_background(
                 f"preparing {graph.name}", lambda: self._place(graph, opened)
             )
         except Exception:
@@ -92,7 +92,7 @@ class Loading:
         except BadStateError:
             await ended(model.close("the engine was closed"))
             raise WorkCancelledError("the engine was closed while the model loaded") from None
-        placing.start_measuring(model)
+        offering.start_measuring(model)
         log.emit(
             logging.DEBUG,
             "model.loaded",
@@ -103,12 +103,12 @@ class Loading:
         )
         return model
 
-    def _place(self, graph: Graph, opened: list[OpenDevice]) -> tuple[Placing, LoadedModel]:
+    def _place(self, graph: Graph, opened: list[OpenDevice]) -> tuple[Offering, LoadedModel]:
         request = self._request
         if self._stopped.done:
             self._stopped.result()
-        placing = Placing(self._runtime, request, graph, opened, self._context)
-        placer, prepared = placing.first_plan()
+        offering = Offering(self._runtime, request, graph, opened, self._context)
+        placer, prepared = offering.first_plan()
         try:
             guard = None
             if request.batching is not None:
@@ -119,7 +119,7 @@ class Loading:
         except BaseException:
             placer.close()
             raise
-        return placing, LoadedModel(
+        return offering, LoadedModel(
             self._runtime,
             graph,
             placer,

@@ -21,7 +21,7 @@ from aionn.graph import Graph
 from aionn.planning import Plan, Step
 
 if TYPE_CHECKING:
-    from aionn.execution.placer import Placer
+    from aionn.execution.loading.placer import Placer
     from aionn.graph import Analysis
 
 Prepared = SimplePlan | CompoundPlan
