@@ -14,6 +14,8 @@ from tests.support import models
 
 AIONN = ("aionn", "defaults")
 ON_A_WORKER = ("aionn", "inline=False")
+WITH_A_LIMIT = ("aionn", "inline=False, timeout")
+LIMITED_THREAD = f"{peers.TO_THREAD} in `asyncio.timeout`"
 TINY_INPUTS = {"x": np.ones((1, 32), np.float32)}
 SHORT_TEXT = models.tokens(1, 16)
 SHORT_TEXT_AS_JSON = {name: value.tolist() for name, value in SHORT_TEXT.items()}
@@ -31,6 +33,11 @@ async def race(calls, seconds, rounds, callers=1):
     return await medians(timers, rounds)
 
 
+async def limited(call):
+    async with asyncio.timeout(60):
+        return await call()
+
+
 async def tiny(quick):
     source = models.mlp().SerializeToString()
     async with await aionn.load(source) as model, aionn.Engine(inline=False) as engine:
@@ -38,12 +45,18 @@ async def tiny(quick):
         calls = peers.calls(source, TINY_INPUTS, CORES)
         calls[AIONN] = partial(model, **TINY_INPUTS)
         calls[ON_A_WORKER] = partial(on_a_worker, **TINY_INPUTS)
-        times = await race(calls, *((0.02, 1) if quick else (0.05, 9)))
+        calls[WITH_A_LIMIT] = partial(on_a_worker.run, TINY_INPUTS, timeout=60)
+        for (kind, setting), call in list(calls.items()):
+            if kind == peers.TO_THREAD:
+                calls[LIMITED_THREAD, setting] = partial(limited, call)
+        times = await race(calls, *((0.02, 1) if quick else (0.03, 31)))
     work = "Tiny MLP, one caller"
     for kind in peers.KINDS:
         target = 0.4 if kind == peers.TO_THREAD else None
         yield Figure(work, "µs", times[AIONN], *peers.fastest(times, kind), at_most=target)
     yield Figure(f"{work}, `inline=False`", "µs", times[ON_A_WORKER], *peers.fastest(times, peers.TO_THREAD))
+    work += ", `inline=False`, with a `timeout`"
+    yield Figure(work, "µs", times[WITH_A_LIMIT], *peers.fastest(times, LIMITED_THREAD))
 
 
 async def race_minilm(seconds, rounds, callers):
@@ -55,7 +68,7 @@ async def race_minilm(seconds, rounds, callers):
 
 
 async def latency(quick):
-    times = await race_minilm(*((0.02, 1) if quick else (0.12, 9)), callers=1)
+    times = await race_minilm(*((0.02, 1) if quick else (0.08, 21)), callers=1)
     for kind in peers.KINDS:
         target = 1.1 if kind == peers.BLOCKING else None
         peer = peers.fastest(times, kind)

@@ -44,10 +44,10 @@ async def test_a_name_carries_options_and_closing_ends_the_actors_but_not_the_se
 
 async def test_the_code_of_the_manual_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    onnx.save(models.mlp(), "model.onnx")
+    onnx.save(models.mlp(width=4), "model.onnx")
     (block,) = [block for block in blocks_of(Path(__file__).parents[3] / "docs/ray.md") if block.is_excused]
     await eval(block.compile(), {})
-    assert "ray:cpu,replicas=2 (1, 32)" in capsys.readouterr().out
+    assert "ray:cpu,replicas=2 (1, 4)" in capsys.readouterr().out
 
 
 async def test_resources_that_the_cluster_lacks_are_an_error_after_a_bounded_wait(engine):
