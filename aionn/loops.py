@@ -32,16 +32,19 @@ class _Mailbox:
         self._loop = loop
         self._due: deque[asyncio.Future[None]] = deque()
         self._scheduled = False
-        self._bell: int | None = None
+        # Its descriptor, while it has one that is open.
+        self._bell: list[int] = []
         if sys.platform == "linux" and hasattr(os, "eventfd"):
             # `call_soon_threadsafe` and its socket would make each hand-off half as long again.
             with contextlib.suppress(OSError, NotImplementedError):
                 bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
                 # Only collection closes it, or a thread that is about to ring might hit a reused descriptor.
-                weakref.finalize(self, os.close, bell).atexit = False
+                # It is taken out first: a task that is collected with this may ring from its `finally`.
+                held = [bell]
+                weakref.finalize(self, lambda: os.close(held.pop())).atexit = False
                 # The loop holds this mailbox from now until it closes, and should hold no caller's context.
                 Context().run(loop.add_reader, bell, self._drain)
-                self._bell = bell
+                self._bell = held
 
     def post(self, future: asyncio.Future[None]) -> None:
         self._due.append(future)
@@ -51,16 +54,18 @@ class _Mailbox:
             after_the_others(self._ring)
 
     def _ring(self) -> None:
-        if sys.platform == "linux" and self._bell is not None:
-            os.eventfd_write(self._bell, 1)
+        if sys.platform == "linux" and self._bell:
+            os.eventfd_write(self._bell[0], 1)
             return
         with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is left to wake.
             self._loop.call_soon_threadsafe(self._drain)
 
     def _drain(self) -> None:
         try:
-            if sys.platform == "linux" and self._bell is not None:
-                os.eventfd_read(self._bell)
+            if sys.platform == "linux" and self._bell:
+                os.eventfd_read(self._bell[0])
+        except BlockingIOError:  # A loop that was interrupted in mid-turn calls this twice for one ring.
+            pass
         finally:  # A Ctrl-C that lands in the system call must not leave tasks asleep for good.
             # Cleared before the pops: a future posted after the last one must ring again.
             self._scheduled = False
@@ -136,7 +141,8 @@ async def wait_to_the_end(signal: Signal[Any], stop: Callable[[], object] | None
     try:
         return await wait(signal)
     except BaseException as first:
-        if stop is not None:
+        # Once it is done this task may be garbage, and the collector may run under a lock that `stop` takes.
+        if stop is not None and not signal.done:
             stop()
         if isinstance(first, GeneratorExit):
             raise

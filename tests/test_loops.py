@@ -186,6 +186,77 @@ async def test_a_loop_that_closes_with_work_in_flight_harms_no_other():
     gc.collect()
 
 
+async def test_tasks_of_a_closed_loop_may_be_collected_at_any_moment():
+    await scripts.output_of("""
+        import gc
+        from aionn.scheduling.lane import Lane
+
+        async def leave_calls_behind():
+            await asyncio.gather(*(model(row) for _ in range(20)))
+            for _ in range(20):
+                loop.create_task(model(row))
+            loop.call_soon(loop.stop)
+
+        async def collect_while_a_call_is_queued():
+            await until(lambda: not model.engine.in_flight)
+            is_full = Lane.is_full
+            Lane.is_full = lambda lane: (gc.collect(), is_full(lane))[1]
+            await asyncio.gather(*(model(row) for _ in range(2)))
+
+        gc.disable()
+        row = np.ones((1, 32), np.float32)
+        model = asyncio.run(aionn.Engine(inline=False, threads=1).load(models.mlp(), batch=True))
+        loop = asyncio.new_event_loop()
+        loop.set_exception_handler(lambda *_: None)
+        loop.create_task(leave_calls_behind())
+        loop.run_forever()
+        loop.close()
+        del loop
+        asyncio.run(collect_while_a_call_is_queued())
+    """)
+
+
+def test_a_loop_that_is_being_collected_writes_into_no_file_of_the_application(tmp_path):
+    event = aionn.Event()
+    path = tmp_path / "log"
+
+    def open_files():
+        """So many that one gets the number of any descriptor that was just closed."""
+        return [path.open("ab") for _ in range(50)]
+
+    async def produce(event):
+        try:
+            await asyncio.Event().wait()
+        finally:
+            files = open_files()
+            event.set()
+            for file in files:
+                file.close()
+
+    async def consume(event):
+        await event
+
+    loop = asyncio.new_event_loop()
+    loop.set_exception_handler(lambda *_: None)
+    tasks = [loop.run_until_complete(begin(work(event))) for work in (produce, consume)]
+    loop.close()
+    del loop, tasks, event
+    gc.collect()
+    assert path.read_bytes() == b""
+
+
+def test_an_exit_just_before_a_wake_up_logs_no_error(caplog):
+    async def main():
+        event = aionn.Event()
+        loop = asyncio.get_running_loop()
+        loop.call_soon(lambda: (event.set(), loop.call_soon(sys.exit)))
+        await event
+
+    with pytest.raises(SystemExit):
+        asyncio.run(main())
+    assert caplog.messages == []
+
+
 async def test_nothing_blocks_the_loop(tmp_path):
     path = tmp_path / "mlp.onnx"
     path.write_bytes(models.mlp().SerializeToString())
