@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, Generic, TypeVar
 
+from aionn.errors import WorkCancelledError
+
 T = TypeVar("T")
 Callback = Callable[[], object]
 
@@ -176,10 +178,13 @@ class Once(Generic[T]):
             return shared
         try:
             work = start()
-        except Exception as error:  # No thread could be started, say. Others wait already.
+        except BaseException as error:  # No thread could be started, or Ctrl-C. Others wait already.
             self._shared.clear()
-            mine.settle(error=error)
-            return mine
+            if isinstance(error, Exception):
+                mine.settle(error=error)
+                return mine
+            mine.settle(error=WorkCancelledError("the work was interrupted as it began"))
+            raise
 
         def finish() -> None:
             if work.error is not None and self._retry_after(work.error):

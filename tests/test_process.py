@@ -145,6 +145,30 @@ async def test_ctrl_c_ends_trio_in_an_endless_loop():
     assert await interrupt(source) == (0, "interrupted", "")
 
 
+async def test_ctrl_c_just_as_a_model_begins_to_close_does_not_hang_its_engine():
+    lines = await scripts.output_of("""
+        from aionn.scheduling.lane import Lane
+
+        async def main():
+            async with aionn.Engine() as engine:
+                model, submit = await engine.load(models.double()), Lane.submit
+
+                def interrupted(lane, job):
+                    Lane.submit = submit
+                    raise KeyboardInterrupt
+
+                Lane.submit = interrupted
+                try:
+                    await model.aclose()
+                except KeyboardInterrupt:
+                    print("interrupted")
+            print(engine.stats().models)
+
+        asyncio.run(main())
+    """)
+    assert lines == ["interrupted", "{}"]
+
+
 @posix_only
 async def test_after_a_fork_inherited_models_say_why_not_and_fresh_ones_work():
     lines = await scripts.output_of("""
