@@ -53,6 +53,7 @@ def emit(level: int, event: str, context: contextvars.Context | None = None, /, 
         fields = {**structlog.contextvars.get_contextvars(), **fields}
         # Unconfigured, structlog would print every level to stdout.
         if structlog.is_configured():
-            structlog.get_logger("aionn").log(level, event, **fields)
+            # By its name, as not every wrapper has `log`.
+            getattr(structlog.get_logger("aionn"), logging.getLevelName(level).lower())(event, **fields)
         elif _stdlib.isEnabledFor(level):
             _stdlib.log(level, "%s %s", event, " ".join(f"{key}={value!r}" for key, value in fields.items()))

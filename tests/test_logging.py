@@ -115,6 +115,12 @@ async def test_structlog_on_top_of_the_standard_logger_follows_its_level(engine,
         assert len(named(events, "run.finished")) == logged
 
 
+async def test_structlogs_generic_wrapper_gets_events_too(engine, events):
+    structlog.configure(wrapper_class=structlog.BoundLogger)
+    await engine.load(models.double())
+    assert [event["log_level"] for event in named(events, "model.loaded")] == ["debug"]
+
+
 @pytest.mark.usefixtures("events")
 async def test_a_processor_that_raises_fails_no_call(engine):
     structlog.configure(processors=[lambda *_: 1 / 0])
