@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import sys
+import threading
 import weakref
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 
 import aionn
 from aionn import Priority, ResultCode
+from aionn.devices.cpu import CpuProgram
 from tests.support import attempts, fails, models, scripts, until
 from tests.support.gate import begin, x
 
@@ -80,6 +82,36 @@ async def test_closing_stops_the_running_call_and_drops_the_queued_one(engine, c
         await counter.run(models.ENDLESS, timeout=timeout)
 
 
+async def test_a_stop_that_comes_too_late_for_the_run_is_no_error_of_the_device(
+    engine, counter, timeout, monkeypatch
+):
+    run, ran = CpuProgram.run, threading.Event()
+
+    def run_until_stopped(program, inputs, context):
+        outputs, stopped = run(program, inputs, context), threading.Event()
+        context.on_cancel(stopped.set)
+        ran.set()
+        assert stopped.wait(20)
+        return outputs
+
+    monkeypatch.setattr(CpuProgram, "run", run_until_stopped)
+    task = await begin(counter.run({"n": np.array(5)}, timeout=timeout))
+    await until(ran.is_set)
+    await counter.aclose()
+    with fails("CANCELLED") as caught:
+        await task
+    assert attempts(caught.value.report) == [(0, "cpu", "NO_ERROR")]
+    assert (cpu(engine).completed, cpu(engine).errors) == (2, {})
+
+
+async def test_a_trace_leaves_out_a_call_that_began_before_it(engine, counter, timeout, tmp_path):
+    task = await begin(counter.run(models.ENDLESS, timeout=timeout))
+    async with engine.trace(tmp_path / "trace.json"):
+        task.cancel()
+        await asyncio.wait([task])
+    assert "CANCELLED" not in (tmp_path / "trace.json").read_text()
+
+
 async def test_a_cancellation_never_reaches_the_next_call(engine, counter, timeout):
     for turn in range(200):
         task = await begin(counter.run({"n": np.array(turn % 40)}, timeout=timeout))
@@ -115,6 +147,51 @@ async def test_a_preempted_call_starts_again_at_most_twice(timeout):
         result = await task
         assert (result["total"], attempts(result.report)) == (100_000, [(0, "cpu", "NO_ERROR")])
         assert (slow.stats().preemptions, slow.stats().errors, cpu(engine).errors) == (2, {}, {})
+
+
+async def test_a_preempted_call_is_let_go_without_a_collection(timeout):
+    async with aionn.Engine(threads=1, inline=False) as engine:
+        slow, quick = await engine.load(models.counter()), await engine.load(models.double())
+        await slow(np.array(1))
+        steps = np.array(100_000)
+        alive = weakref.ref(steps)
+        gc.disable()
+        try:
+            task = await begin(slow.run({"n": steps}, priority=Priority.LOW, timeout=timeout))
+            del steps
+            while not task.done():
+                await until(lambda: task.done() or cpu(engine).running)
+                await quick.run(x(1), priority=Priority.HIGH)
+            assert slow.stats().preemptions
+            await until(lambda: alive() is None, seconds=5)
+        finally:
+            gc.enable()
+
+
+async def test_a_call_that_joins_a_batch_at_the_last_moment_reports_no_negative_wait(timeout):
+    class SlowForWorkers:
+        def __enter__(self):
+            if threading.current_thread() is not threading.main_thread():
+                arrived.set()
+                assert may_enter.wait(20)
+            lock.acquire()
+
+        def __exit__(self, *_):
+            lock.release()
+
+    arrived, may_enter, lock = threading.Event(), threading.Event(), threading.Lock()
+    async with aionn.Engine(threads=1, inline=False) as engine:
+        model = await engine.load(models.double(), batch=True)
+        await asyncio.gather(*(model.run(x(1)) for _ in range(8)))
+        model._loaded.batcher.crowded, model._loaded.batcher._lock = True, SlowForWorkers()
+        first = await begin(model.run(x(1), timeout=timeout))
+        await until(arrived.is_set)
+        await asyncio.sleep(0.01)
+        last = await begin(model.run(x(2), timeout=timeout))
+        may_enter.set()
+        for out in await asyncio.gather(first, last):
+            assert out.report.batch_size == 2
+            assert out.report.queued_time > 0
 
 
 async def test_ctrl_c_just_as_a_call_is_queued_does_not_hang_closing(timeout):

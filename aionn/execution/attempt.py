@@ -105,7 +105,9 @@ class OnDevice:
                 job.preempt = context._preempt
             try:
                 return await call.on_worker(lane, job)
-            except _Preempted:
+            except _Preempted as stop:
+                # Its job holds it, and that cycle would keep the inputs until a collection.
+                stop.__traceback__ = stop.__context__ = None
                 preemptions_left -= 1
                 self.preempted()
 

@@ -57,7 +57,8 @@ async def _execute(
     timer = outputs = error = None
     values: Values = {}
     profile = bindings.profile
-    if is_watched(runtime):
+    # A call that began on a short way began unwatched, and has no spans of what it did there.
+    if not account.waited and is_watched(runtime):
         account.spans = []
     try:
         if not account.waited:

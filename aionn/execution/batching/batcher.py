@@ -131,12 +131,13 @@ class Batcher:
         self._tickets[priority] = ticket, lane
 
     def _take_turn(self, ticket: Job[None], lane: Lane) -> None:
-        priority, now = ticket.priority, perf_counter()
+        priority = ticket.priority
         room = self._rooms[priority]
         with self._lock:
             if self._tickets[priority] != (ticket, lane):  # Its calls left just as a worker took it.
                 return
             self._tickets[priority] = None
+            now = perf_counter()  # Under the lock, so that no seat came later.
             seats = room.take(self._limits(room, lane, now))
             self.crowded = len(seats) > 1 or bool(room)
             if room:

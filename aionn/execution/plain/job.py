@@ -7,7 +7,7 @@ from functools import partial
 from time import perf_counter
 
 from aionn.devices.contract import RunContext
-from aionn.errors import AionnError, WorkCancelledError
+from aionn.errors import AionnError, ResultCode, WorkCancelledError
 from aionn.execution import executor
 from aionn.execution.account import report_of_one_run
 from aionn.execution.attempt import OnDevice, Values
@@ -95,9 +95,13 @@ class PlainJob(Signal[Outputs]):
             work.preempted()
         else:
             call.stopped.settle(error=job.error)
-            if self._driver_time is not None:
-                assert isinstance(call.stopped.error, AionnError)
-                account.driver_time = self._driver_time
-                call.record(work.index, work.device.name, call.stopped.error.code)
-                work.device.lane.tally.errors[call.stopped.error.code] += 1
+            assert isinstance(call.stopped.error, AionnError)
+            if (seconds := self._driver_time) is not None:
+                account.driver_time = seconds
+                if job.error is None:  # The stop came too late for the run, so the device did not fail.
+                    call.record(work.index, work.device.name, ResultCode.NO_ERROR)
+                    work.succeeded(self._profile.elements, seconds)
+                else:
+                    call.record(work.index, work.device.name, call.stopped.error.code)
+                    work.device.lane.tally.errors[call.stopped.error.code] += 1
         executor.take_over(self._model, self, call, self._values, self._profile)
