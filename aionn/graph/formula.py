@@ -21,6 +21,13 @@ def _broadcast(*sizes: int) -> int:
     return size
 
 
+def _reshaped(wanted: int, zero_means: int | None = None) -> int:
+    size = wanted or zero_means
+    if size is None or size < 0:
+        raise ValueError(f"the size that {wanted} stands for is not known")
+    return size
+
+
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "Add": lambda a, b: a + b,
     "Sub": lambda a, b: a - b,
@@ -35,6 +42,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "Min": min,
     "Abs": abs,
     "broadcast": _broadcast,
+    "reshaped": _reshaped,
     "sliced": lambda size, start, end, step: len(slice_range(int(size), int(start), int(end), int(step))),
 }
 

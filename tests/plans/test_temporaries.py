@@ -31,6 +31,23 @@ async def test_a_scalar_crosses_as_a_temporary():
         assert (await model(floats(1, 2)))["y"].tolist() == [3, 6]
 
 
+@pytest.mark.parametrize(
+    ("target", "sizes", "expected"),
+    [
+        ("t = Shape(z)", (0, 3), (2, 3)),
+        ("s = Shape<end = 1>(z)  t = Concat<axis = 0>(s, rest)", (0, 9), (2, 3)),
+        ("s = Shape(z)  t = Add(s, rest)", (0, 3), (3, 2)),
+    ],
+)
+async def test_a_reshape_to_a_computed_0_or_minus_1_is_sized_rightly(engine, target, sizes, expected):
+    nodes = f"{target}  a = Reshape(x, t)  b = Neg(a)  y = Abs(b)"
+    graph = models.parse(f"g (float[n, m] x, float[p, q] z) => (y) {{ {nodes} }}", rest=[-1])
+    devices = [FakeDevice("npu", supports={"Neg"}), FakeDevice("rest", supports=lambda n: n.op_type != "Neg")]
+    model = await engine.load(graph, devices=devices)
+    outputs = await model(x=np.ones((2, 3), np.float32), z=np.ones(sizes, np.float32))
+    assert outputs["y"].shape == expected
+
+
 async def test_each_execution_has_its_own_temporaries():
     async with aionn.Engine([FakeDevice("npu", supports={"Neg", "Add"}, workers=3)]) as engine:
         model = await engine.load(chain())

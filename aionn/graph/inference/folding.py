@@ -39,7 +39,7 @@ def plain(size: int | ir.SymbolicDim) -> Size | None:
     return int(size.value) if size.value and size.value.lstrip("-").isdigit() else size.value
 
 
-def _is_natural(size: Size | None) -> bool:
+def is_natural(size: Size | None) -> bool:
     return size >= 0 if isinstance(size, int) else size is not None and "-" not in size
 
 
@@ -48,7 +48,7 @@ def calculate(op_type: str, left: Size | None, right: Size | None) -> Size | Non
     if left is None or right is None:
         return None
     # ONNX rounds a quotient towards zero, and Python down.
-    if op_type == "Div" and not (_is_natural(left) and _is_natural(right) and right != 0):
+    if op_type == "Div" and not (is_natural(left) and is_natural(right) and right != 0):
         return None
     result = plain(_ARITHMETIC[op_type](symbolic(left), symbolic(right)))
     return result if len(str(result)) <= LONGEST_EXPRESSION else None
@@ -61,7 +61,7 @@ def _equal(left: Size | None, right: Size | None) -> int | None:
         return int(left == right)
     # Exports compare sizes with -1 to implement `expand`.
     for number, size in ((left, right), (right, left)):
-        if isinstance(number, int) and number < 0 and _is_natural(size):
+        if isinstance(number, int) and number < 0 and is_natural(size):
             return 0
     return None
 

@@ -19,7 +19,7 @@ from onnx import TensorProto
 from aionn.graph.einsum import einsum_labels
 from aionn.graph.flat import FlatNode
 from aionn.graph.formula import slice_range
-from aionn.graph.inference.folding import calculate, plain, slice_arguments, symbolic
+from aionn.graph.inference.folding import calculate, is_natural, plain, slice_arguments, symbolic
 from aionn.graph.inference.symbols import Size, Symbols
 from aionn.tensors import Array
 
@@ -70,6 +70,8 @@ class SizeRules:
         """The shapes of the first outputs of a standard op, as far as they follow for certain."""
         op_type = node.proto.op_type
         shapes = [operand.shape for operand in operands if operand.shape is not None]
+        if op_type == "Reshape" and len(operands) == 2:
+            operands = [operands[0], self._literal_target(node, *operands)]
         if op_type in _BY_PACKAGE and _suits_package(node, operands):
             return [_sizes(output.shape) for output in self.ask_package(node, operands)]
         if not operands or (first := operands[0].shape) is None:
@@ -99,6 +101,20 @@ class SizeRules:
 
     def _named(self, elements: Array) -> list[Size]:
         return [self._symbols.unknown() if size is None else size for size in elements.flat]
+
+    def _literal_target(self, node: FlatNode, data: Operand, target: Operand) -> Operand:
+        """The package reads a computed size as itself, but a 0 copies the data's and -1 takes the rest."""
+        if target.elements is None or target.elements.ndim != 1:
+            return target
+        keeps_zero = node.attribute("allowzero").i
+        given = dict(enumerate(data.shape or ()))
+        elements = target.elements.copy()
+        for axis, size in enumerate(elements):
+            # Beyond the data's rank there is nothing to copy, and the model fails on a 0.
+            copies = not keeps_zero and (data.shape is None or axis in given)
+            if isinstance(size, str) and size != given.get(axis) and (copies or not is_natural(size)):
+                elements[axis] = self._symbols.reshaped(size, 0 if keeps_zero else given.get(axis))
+        return target._replace(elements=elements)
 
     def _broadcast(self, shapes: Sequence[Sequence[Size]]) -> list[Size]:
         columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)

@@ -49,6 +49,16 @@ class Symbols:
     def sliced(self, size: Size, start: Size, end: Size, step: Size) -> str:
         return self._symbol(self._apply("sliced", map(self._compile, (size, start, end, step))))
 
+    def reshaped(self, wanted: str, zero_means: Size | None) -> str:
+        """The size that a Reshape makes of a computed one, which may turn out to be 0 or -1."""
+        terms = [self._compile(wanted)]
+        if zero_means is not None and (term := self._compile(zero_means)) is not None:
+            terms.append(term)
+        symbol = self._symbol(self._apply("reshaped", terms))
+        if zero_means is not None and self.label(wanted) == self.label(zero_means):
+            self._labels[symbol] = self._labels.get(wanted)
+        return symbol
+
     def broadcast(self, sizes: Iterable[Size]) -> Size:
         members = frozenset[Size]().union(*(self._members.get(size, {size}) for size in sizes)) - {1}
         if fixed := [size for size in members if isinstance(size, int)]:
