@@ -41,6 +41,22 @@ async def test_a_value_that_it_would_get_wrong_goes_to_the_cpu(load, text, fine,
     assert outputs.report.fell_back
 
 
+async def test_a_quotient_is_exact_if_another_step_rounds_it(load):
+    source = models.parse("g (float[n] x) => (uint8[n] y) { a = Div(x, w) y = Cast<to = 2>(a) }", w=ONE * 41)
+    model = await load(source, fallback=True)
+    assert [step.device for step in model.plan.steps] == ["openvino", "cpu"]
+    assert (await model(np.arange(200, dtype=np.float32) * 41))["y"].tolist() == list(range(200))
+
+
+@pytest.mark.parametrize("node", ["Gemm(x, x, deep)", "Clip(x, pair)"])
+async def test_an_operand_that_it_would_broadcast_is_refused_as_on_the_cpu(load, node):
+    weights = {"deep": np.ones((1, 1, 2), np.float32), "pair": np.ones(2, np.float32)}
+    source = models.parse(f"g (float[2, 2] x) => (y) {{ y = {node} }}", **weights)
+    model = await load(source, fallback=True)
+    with fails("BAD_DATA"):
+        await model(np.ones((2, 2), np.float32))
+
+
 async def test_the_inputs_are_not_blamed_for_a_shape_that_it_got_wrong(load):
     text = "g (int64 x, int64 z) => (bool[n] y) { a = Range(w, x, w) b = Range(w, z, w) y = Equal(a, b) }"
     model = await load(models.parse(text, w=1), fallback=True)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 _KEEP_DIVIDING = "nonconvertable_divide_0"
-_ROUNDING = frozenset({"Ceiling", "Floor", "Round"})
+_DECIDING = frozenset({"Ceiling", "Floor", "Result", "Round"})
 # Their results are inexact in any runtime.
 _SUMMING = frozenset({"Convolution", "ConvolutionBackpropData", "GroupConvolution", "MatMul", "Softmax"})
 
@@ -24,14 +24,15 @@ def repair(ov: Any, model: Any) -> None:
 def _keep_exact_divisions(nodes: Sequence[Any]) -> None:
     """It would multiply by the reciprocal, so that 41 / 41 is below 1 and its floor is 0.
 
-    That is let be, unless the result goes on to be rounded, cast or compared.
+    That is let be, unless the result goes on to be rounded, cast or compared, or is an output: the next
+    step may round it.
     """
     decisive: set[str] = set()
     for node in reversed(nodes):
         kind = node.get_type_name()
-        if kind in _SUMMING or kind in ("Result", "ShapeOf"):
+        if kind in _SUMMING or kind == "ShapeOf":
             continue
-        decides = kind in _ROUNDING or not node.output(0).get_element_type().is_real()
+        decides = kind in _DECIDING or not node.output(0).get_element_type().is_real()
         if decides or node.get_name() in decisive:
             decisive.update(value.get_node().get_name() for value in node.input_values())
             if kind == "Divide":

@@ -181,7 +181,8 @@ def _batch_normalization(node: _Node) -> bool:
 def _gemm(node: _Node) -> bool:
     """It would broadcast the product to the bias."""
     sizes = zip(reversed(node.shape(2)), reversed(sizes_of(node.outputs[0]) or ()), strict=False)
-    return all(size == 1 or (size is not None and size == wanted) for size, wanted in sizes)
+    fits = all(size == 1 or (size is not None and size == wanted) for size, wanted in sizes)
+    return fits and node.rank(2) <= 2
 
 
 def _each(op_types: str, rule: _Rule) -> dict[str, _Rule]:
@@ -200,7 +201,7 @@ _RULES: Mapping[str, _Rule] = {
     "AveragePool": _Rule(_FLOAT, f"{_WINDOW} ceil_mode count_include_pad", _pool),
     "BatchNormalization": _Rule(_FLOAT, "epsilon momentum training_mode", _batch_normalization),
     "Cast": _Rule(_ANY, "to saturate", _cast),
-    "Clip": _Rule(_FLOAT, "min max"),
+    "Clip": _Rule(_FLOAT, "min max", lambda node: {*node.shape(1), *node.shape(2)} <= {1}),
     "Concat": _Rule(_ANY, "axis"),
     "ConstantOfShape": _Rule(_INTEGERS, "value"),
     "Conv": _Rule(_FLOAT, f"{_WINDOW} group", _conv),
