@@ -48,6 +48,30 @@ def test_a_device_object_is_checked_when_it_is_made():
         RayDevice(FakeDevice("npu", supports=lambda node: True))
 
 
+async def test_a_ray_without_the_lock_of_its_shutdown_is_refused():
+    program = """
+        import asyncio
+        from importlib.machinery import ModuleSpec
+        from types import SimpleNamespace as Fake
+
+        import aionn
+        from tests.support import models
+
+        sys.modules["ray"] = Fake(
+            __spec__=ModuleSpec("ray", None),
+            __version__="9.0",
+            is_initialized=lambda: True,
+            _private=Fake(worker=Fake(global_worker=Fake(node=None))),
+        )
+        try:
+            asyncio.run(aionn.load(models.double(), devices=["ray:cpu"]))
+        except aionn.UnavailableDeviceError as error:
+            print(error)
+    """
+    (told,) = await scripts.output_of(program)
+    assert ("Ray 9.0" in told, "pip install 'ray==" in told) == (True, True)
+
+
 async def test_the_list_of_devices_says_what_is_missing_without_importing_ray():
     program = """
         from aionn.devices import registry

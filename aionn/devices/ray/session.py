@@ -25,6 +25,7 @@ _HOW_TO_START = (
     "RAY_ADDRESS=auto."
 )
 _CONNECT_SECONDS = 5.0
+_KNOWN_RAY = "2.61"
 
 _joining = threading.Lock()
 _joined_by: set[int] = set()
@@ -37,10 +38,15 @@ class Session:
         self.ray = ray
         self._pid = os.getpid()
         # Ray has no public way to tell one session from the next, or to make a shutdown wait.
-        internals = ray._private.worker
-        self._worker = internals.global_worker
-        self._node = self._worker.node
-        self._no_shutdown = getattr(internals, "_connect_or_shutdown_lock", threading.RLock())
+        try:
+            self._worker = ray._private.worker.global_worker
+            self._node = self._worker.node
+            self._no_shutdown = ray._private.worker._connect_or_shutdown_lock
+        except AttributeError as error:
+            raise UnavailableDeviceError(
+                f"aionn cannot keep Ray {ray.__version__} from starting a cluster after ray.shutdown(): "
+                f"{error}. Run: pip install 'ray=={_KNOWN_RAY}.*'"
+            ) from error
 
     @property
     def ended(self) -> bool:
