@@ -73,6 +73,15 @@ async def test_an_input_that_is_also_an_output_goes_from_memory_to_memory(engine
     assert await read(target, 2) == [1, 2]
 
 
+@pytest.mark.parametrize("size", [2, 300_000])
+async def test_an_array_that_is_also_an_output_is_not_shared_with_the_memory(engine, gpu, size):
+    model = await engine.load(models.parse("g (float[n] x) => (float[n] x) { }"), devices=[gpu])
+    target, x = await engine.allocate([model.outputs["x"]]), np.ones(size, np.float32)
+    await model.run({"x": x}, {"x": target})
+    x[:] = 7
+    assert await read(target, size) == [1] * size
+
+
 async def test_a_copy_can_be_bound_where_sessions_share_no_context(engine, monkeypatch):
     """As on CUDA. The runtime makes an exception for WebGPU, so the CPU's memory stands in for a GPU's."""
     monkeypatch.setitem(provider._MEMORY, provider.CPU, "cpu")

@@ -118,6 +118,33 @@ async def test_what_a_shader_would_get_wrong_is_right(engine, gpu, signature, no
     assert (await model(x))["y"].tolist() == pytest.approx(models.bare_run(source, {"x": x})["y"], abs=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("node", "fine", "unfit"),
+    [
+        ("Gemm(matrix, matrix, a)", (2, 1), (4, 2)),
+        ("Gemm<transB = 1>(a, matrix, matrix)", (2, 2), (1, 2)),
+        ("Conv(a, kernel)", (1, 2, 3, 3), (1, 3, 3, 3)),
+        ("Conv(kernel, kernel, a)", (2,), (5,)),
+        ("ConvTranspose(a, odd)", (1, 2, 3, 3), (1, 4, 3, 3)),
+        ('Clip(matrix, "", a)', (1,), (2,)),
+        ("DepthToSpace<blocksize = 2>(a)", (1, 8, 2, 2), (1, 6, 2, 2)),
+        ('Einsum<equation = "ij,jk->ik">(a, matrix)', (3, 2), (3, 4)),
+        ("GatherElements(a, indices)", (1, 3), (1, 1)),
+        ("ScatterND(kernel, indices, a)", (1, 2, 2), (1, 2, 3)),
+    ],
+)
+async def test_shapes_that_a_shader_does_not_compare_are_bad_data(engine, webgpu, node, fine, unfit):
+    shapes = {"matrix": (2, 2), "kernel": (2, 2, 2, 2), "odd": (2, 3, 2, 2)}
+    weights = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
+    axes = ", ".join("nchw"[: len(fine)])
+    text = f"g (float[{axes}] x) => (y) {{ a = Neg(x)  y = {node} }}"
+    source = models.parse(text, indices=[[0, 0]], **weights)
+    model, x = await engine.load(source, devices=[webgpu]), np.ones(fine, np.float32)
+    with fails("BAD_DATA", match="do not fit"):
+        await model(np.ones(unfit, np.float32))
+    np.testing.assert_array_equal((await model(x))["y"], models.bare_run(source, {"x": x})["y"])
+
+
 async def test_integer_division_by_zero_is_bad_data(engine, webgpu):
     source = models.parse("g (int32[n] a, int32[n] b) => (int32[n] y) { y = Div(a, b) }")
     model = await engine.load(source, devices=[webgpu], fallback=True)

@@ -28,7 +28,7 @@ class ProviderProgram(Program):
     def __init__(self, provider: Provider, memory: ProviderMemory | None, graph: Graph, threads: int) -> None:
         self._provider = provider
         self._memory = memory
-        self._bounds = BoundsCheck(graph, needed=provider.name != CPU)
+        self._bounds = BoundsCheck(graph, provider.name)
         self._outputs = {
             **graph.outputs,
             **{name: TensorSpec(name, None, None) for name in self._bounds.taps},
