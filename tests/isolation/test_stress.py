@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import gc
+import itertools
 import os
 import random
 import signal
@@ -38,6 +39,10 @@ class Storm:
         self.returned = collections.deque()
         self.over = False
 
+    @property
+    def felt_a_death(self):
+        return self.endings["died"] + self.endings["fell back"] > 0
+
     async def blow(self, kills):
         device = IsolatedDevice("cpu", threads=4)
         async with aionn.Engine() as engine, asyncio.TaskGroup() as group:
@@ -46,12 +51,14 @@ class Storm:
             ]
             for seed in range(CALLERS):
                 group.create_task(self._keep_calling(pair[seed % 2], random.Random(seed)))
-            for left in range(kills, -1, -1):
+            for killed in itertools.count():
                 goal = self.endings["on the device"] + ANSWERS_BETWEEN_KILLS
                 await until(lambda goal=goal: self.endings["on the device"] >= goal and device.pid, 120)
-                if left:
-                    with contextlib.suppress(ProcessLookupError):
-                        os.kill(device.pid, signal.SIGKILL)
+                # A kill may hit only calls that were about to be given up anyway.
+                if killed >= kills and (self.felt_a_death or killed >= 10 * kills):
+                    break
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(device.pid, signal.SIGKILL)
             self.over = True
         self._check_returned(keep=0)
 
@@ -114,6 +121,6 @@ async def test_every_call_ends_rightly_and_nothing_is_left_behind():
     await storm.blow(KILLS)
 
     assert all(storm.endings[ending] for ending in ("on the device", "timed out", "cancelled"))
-    assert storm.endings["died"] + storm.endings["fell back"]
+    assert storm.felt_a_death
     await until(lambda: all(count <= before[what] for what, count in holdings().items()))
     assert resident_bytes() < warm + (32 << 20)
