@@ -119,6 +119,18 @@ class OnDevice:
         self.device.lane.tally.succeeded(seconds)
         self._costs.observe(elements, seconds)
 
+    def account_for(self, call: Call, code: ResultCode, elements: int, seconds: float) -> None:
+        """Enter a run that has ended in its call's report and its device's statistics."""
+        account, tally = call.account, self.device.lane.tally
+        account.driver_time += seconds
+        call.record(self.index, self.device.name, code)
+        if code is not ResultCode.NO_ERROR:
+            tally.errors[code] += 1
+            return
+        self.succeeded(elements, seconds)
+        if account.batch_size > 1:
+            tally.batched(account.batch_size, 1)
+
     def estimate(self, elements: int) -> tuple[float, float]:
         """The seconds that a run can be counted on to take, and those that it may well take."""
         if (measured := self._costs.measured(elements)) is None:
@@ -136,7 +148,7 @@ class OnDevice:
         return self._run(call, task, context, elements)
 
     def _run(self, call: Call, task: Task, context: RunContext, elements: int) -> Values:
-        account, clock, tally = call.account, self.runtime.clock, self.device.lane.tally
+        account, clock = call.account, self.runtime.clock
         began = perf_counter()
         timer = None
         if self._has_loop and (limit := call.options.loop_timeout) is not None:
@@ -167,14 +179,7 @@ class OnDevice:
             if account.spans is not None:
                 account.note("run", self.device.name, began, began + seconds, call.label(self.index), code)
             if code is not None:
-                account.driver_time += seconds
-                call.record(self.index, self.device.name, code)
-                if code is not ResultCode.NO_ERROR:
-                    tally.errors[code] += 1
-                else:
-                    self.succeeded(elements, seconds)
-                    if account.batch_size > 1:
-                        tally.batched(account.batch_size, 1)
+                self.account_for(call, code, elements, seconds)
             if context.device_time is not None:
                 account.device_time = (account.device_time or 0.0) + context.device_time
             if context.transfers:

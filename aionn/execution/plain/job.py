@@ -96,12 +96,8 @@ class PlainJob(Signal[Outputs]):
         else:
             call.stopped.settle(error=job.error)
             assert isinstance(call.stopped.error, AionnError)
-            if (seconds := self._driver_time) is not None:
-                account.driver_time = seconds
-                if job.error is None:  # The stop came too late for the run, so the device did not fail.
-                    call.record(work.index, work.device.name, ResultCode.NO_ERROR)
-                    work.succeeded(self._profile.elements, seconds)
-                else:
-                    call.record(work.index, work.device.name, call.stopped.error.code)
-                    work.device.lane.tally.errors[call.stopped.error.code] += 1
+            if self._driver_time is not None:
+                # A stop that came too late for the run is no failure of the device.
+                code = ResultCode.NO_ERROR if job.error is None else call.stopped.error.code
+                work.account_for(call, code, self._profile.elements, self._driver_time)
         executor.take_over(self._model, self, call, self._values, self._profile)
