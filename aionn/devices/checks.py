@@ -1,7 +1,8 @@
-"""Checks that several of our drivers make of their arguments."""
+"""Checks that several of our drivers make of their arguments and shapes."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,12 @@ def name_or(name: str | None, default: str) -> str:
     if name is not None and not (isinstance(name, str) and name):
         raise BadDataError(f"a device's name must be a string that is not empty, not {name!r}")
     return name or default
+
+
+def surely_broadcasts(shape: Sequence[int | None], onto: Sequence[int | None]) -> bool:
+    """On the axes that both have, from the right. A size that is not known never does."""
+    pairs = zip(reversed(shape), reversed(onto), strict=False)
+    return all(size == 1 or (size is not None and size == wanted) for size, wanted in pairs)
 
 
 def check_fit(

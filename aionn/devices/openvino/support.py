@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from aionn.devices.checks import surely_broadcasts
 from aionn.devices.openvino.admission import SLICE_BOUNDS, fits_32_bits
 from aionn.devices.signature import opset_of, schema_of, sizes_of
 from aionn.tensors import Array
@@ -180,9 +181,7 @@ def _batch_normalization(node: _Node) -> bool:
 
 def _gemm(node: _Node) -> bool:
     """It would broadcast the product to the bias."""
-    sizes = zip(reversed(node.shape(2)), reversed(sizes_of(node.outputs[0]) or ()), strict=False)
-    fits = all(size == 1 or (size is not None and size == wanted) for size, wanted in sizes)
-    return fits and node.rank(2) <= 2
+    return surely_broadcasts(node.shape(2), sizes_of(node.outputs[0]) or ()) and node.rank(2) <= 2
 
 
 def _each(op_types: str, rule: _Rule) -> dict[str, _Rule]:

@@ -5,12 +5,13 @@ Each rule says whether the shapes of a node's inputs surely fit, so a size that 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from onnx import NodeProto, helper
 
-from aionn.graph.einsum import einsum_labels
+from aionn.devices.checks import surely_broadcasts
+from aionn.graph.einsum import sizes_by_label
 
 Sizes: TypeAlias = Sequence[int | None]
 
@@ -33,9 +34,8 @@ def _equal(shape: Sizes, other: Sizes) -> bool:
 
 
 def _gemm(attributes: Mapping[str, Any], left: Sizes, right: Sizes, bias: Sizes = ()) -> bool:
-    product = right[0 if attributes.get("transB") else 1], left[1 if attributes.get("transA") else 0]
-    pairs = zip(reversed(bias), product, strict=False)
-    return len(bias) <= 2 and all(size == 1 or _same(size, wanted) for size, wanted in pairs)
+    product = left[1 if attributes.get("transA") else 0], right[0 if attributes.get("transB") else 1]
+    return len(bias) <= 2 and surely_broadcasts(bias, product)
 
 
 def _conv(attributes: Mapping[str, Any], data: Sizes, weights: Sizes, *bias: Sizes) -> bool:
@@ -56,13 +56,9 @@ def _depth_to_space(attributes: Mapping[str, Any], data: Sizes) -> bool:
 
 
 def _einsum(attributes: Mapping[str, Any], *shapes: Sizes) -> bool:
-    columns: dict[Hashable, list[int | None]] = {}
-    inputs, _ = einsum_labels(attributes["equation"].decode(), list(map(len, shapes)))
-    for labels, shape in zip(inputs, shapes, strict=True):
-        for label, size in zip(labels, shape, strict=True):
-            if size != 1:
-                columns.setdefault(label, []).append(size)
-    return all(_same(first, size) for first, *others in columns.values() for size in others)
+    columns, _ = sizes_by_label(attributes["equation"].decode(), shapes)
+    without_ones = ([size for size in sizes if size != 1] for sizes in columns.values())
+    return all(_same(sizes[0], size) for sizes in without_ones for size in sizes[1:])
 
 
 def _gather_elements(attributes: Mapping[str, Any], data: Sizes, indices: Sizes) -> bool:

@@ -9,14 +9,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 import onnx_shape_inference  # type: ignore[import-untyped]
 from onnx import TensorProto
 
-from aionn.graph.einsum import einsum_labels
+from aionn.graph.einsum import sizes_by_label
 from aionn.graph.flat import FlatNode
 from aionn.graph.formula import slice_range
 from aionn.graph.inference.folding import calculate, is_natural, plain, slice_arguments, symbolic
@@ -121,12 +121,8 @@ class SizeRules:
         return [self._symbols.broadcast(column) for column in columns][::-1]
 
     def _einsum(self, node: FlatNode, shapes: Sequence[Sequence[Size]]) -> Sizes | None:
-        columns: dict[Hashable, list[Size]] = {}
         try:
-            inputs, output = einsum_labels(node.attribute("equation").s.decode(), list(map(len, shapes)))
-            for labels, shape in zip(inputs, shapes, strict=True):
-                for label, size in zip(labels, shape, strict=True):
-                    columns.setdefault(label, []).append(size)
+            columns, output = sizes_by_label(node.attribute("equation").s.decode(), shapes)
             return [self._symbols.broadcast(columns[label]) for label in output]
         except (KeyError, ValueError):
             return None
