@@ -76,13 +76,7 @@ class Contest:
         try:
             self._model.check_usable()
             if (obstacle := await self._learn_answers()) is not None:
-                log.emit(
-                    logging.WARNING,
-                    "placement.unmeasured",
-                    self.call.context,
-                    model=self._model.graph.name,
-                    reason=obstacle,
-                )
+                self._log(logging.WARNING, "placement.unmeasured", reason=obstacle)
                 self.conclusive = False
                 return (dataclasses.replace(_describe(self._holder.prepared.plan, obstacle), chosen=True),)
             self._enter(self._holder)
@@ -110,13 +104,7 @@ class Contest:
             )
             for entrant, result in self._results
         )
-        log.emit(
-            logging.INFO,
-            "placement.measured",
-            self.call.context,
-            model=self._model.graph.name,
-            results=results,
-        )
+        self._log(logging.INFO, "placement.measured", results=results)
         return results
 
     async def _learn_answers(self) -> str | None:
@@ -226,14 +214,10 @@ class Contest:
         self.conclusive &= error.code in (ResultCode.BAD_DATA, ResultCode.OP_FAILED)
 
     def _warn(self, devices: Sequence[str], reason: str) -> None:
-        log.emit(
-            logging.WARNING,
-            "placement.faulty",
-            self.call.context,
-            model=self._model.graph.name,
-            devices=list(devices),
-            reason=reason,
-        )
+        self._log(logging.WARNING, "placement.faulty", devices=list(devices), reason=reason)
+
+    def _log(self, level: int, event: str, **fields: object) -> None:
+        log.emit(level, event, self.call.context, model=self._model.graph.name, **fields)
 
     def _enter(self, entrant: _Entrant, note: str | None = None) -> None:
         self._results = [entry for entry in self._results if entry[0] is not entrant]
