@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from aionn.devices.openvino.gelus import bypass_gelus
+
 _KEEP_DIVIDING = "nonconvertable_divide_0"
 _DECIDING = frozenset({"Ceiling", "Floor", "Result", "Round"})
 # Their results are inexact in any runtime.
@@ -16,6 +18,7 @@ _SUMMING = frozenset({"Convolution", "ConvolutionBackpropData", "GroupConvolutio
 def repair(ov: Any, model: Any) -> None:
     nodes = model.get_ordered_ops()
     _keep_exact_divisions(nodes)
+    bypass_gelus(ov.opset13, nodes)
     for node in nodes:
         if node.get_type_name() == "MatMul":
             _pin_inner_size(ov.opset13, node)
