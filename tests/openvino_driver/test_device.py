@@ -1,6 +1,7 @@
 """Names and options, and what concerns the whole process: imports, telemetry, fork and exit."""
 
 import os
+import platform
 
 import numpy as np
 import pytest
@@ -80,6 +81,25 @@ async def test_its_absence_names_the_install_command():
         lines[1] == """(False, "OpenVINO is not installed. Install it with: pip install 'aionn[openvino]'")"""
     )
     assert "pip install 'aionn[openvino]'" in lines[2]
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="the CPU is not x86")
+@pytest.mark.parametrize(
+    ("limit", "expected"), [("AVX2", "jit_avx2"), ("AVX", "needs AVX2"), ("SSE41", "needs AVX2")]
+)
+async def test_it_obeys_a_limit_on_the_instruction_set_and_needs_avx2(limit, expected):
+    (line,) = await output_of(
+        """
+        os.environ["ONEDNN_MAX_CPU_ISA"] = sys.argv[1]
+        try:
+            (device := aionn.devices.OpenVinoDevice()).open()
+            print(device.version)
+        except aionn.UnavailableDeviceError as error:
+            print(error)
+        """,
+        limit,
+    )
+    assert expected in line
 
 
 async def test_its_telemetry_never_starts(tmp_path):

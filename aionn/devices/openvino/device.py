@@ -10,6 +10,7 @@ from aionn import process
 from aionn.devices.checks import name_or, threads_or_all
 from aionn.devices.contract import Device, Program
 from aionn.devices.openvino.compiler import FORMAT, Compiler
+from aionn.devices.openvino.kernels import cpu_kernel, refuse_if_before_avx2
 from aionn.devices.openvino.program import OpenVinoProgram
 from aionn.devices.openvino.runtime import NeverFreedInChild, reason, runtime
 from aionn.errors import BadDataError, UnavailableDeviceError
@@ -71,7 +72,7 @@ class OpenVinoDevice(Device, NeverFreedInChild):
             core = ov.Core()
             # A mapped file of weights that is cut short later would kill the process.
             core.set_property({"ENABLE_MMAP": False})
-            hardware = self._hardware(core)
+            hardware = self._hardware(ov, core)
         self._compiler = Compiler(ov, core, self._device, self._config, self._threads)
         self.description = f"OpenVINO {ov.__version__.partition('-')[0]} on {hardware[0]}, {self._precision}"
         self.version = repr((FORMAT, ov.__version__, hardware, self._threads, sorted(self._config.items())))
@@ -91,7 +92,7 @@ class OpenVinoDevice(Device, NeverFreedInChild):
     def restore(self, graph: Graph, path: Path) -> Program:
         return OpenVinoProgram(graph, self._compiler, self._compiler.restore(path))
 
-    def _hardware(self, core: Any) -> list[str]:
+    def _hardware(self, ov: Any, core: Any) -> list[str]:
         """Its name, and then all else that decides what is compiled for it."""
         try:
             known = core.get_property(self._device, "SUPPORTED_PROPERTIES") if self._is_present(core) else ()
@@ -102,6 +103,9 @@ class OpenVinoDevice(Device, NeverFreedInChild):
                 "NPU_DRIVER_VERSION",
             )
             found = [str(core.get_property(self._device, key)).strip() for key in wanted if key in known]
+            if self._device == "CPU":
+                found.append(kernel := cpu_kernel(ov, core))
+                refuse_if_before_avx2(kernel)
         except RuntimeError as error:
             raise UnavailableDeviceError(f"device {self.name!r} cannot start: {reason(error)}") from error
         if not found:
