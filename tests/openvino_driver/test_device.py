@@ -10,6 +10,8 @@ from aionn.devices import OpenVinoDevice
 from tests.support import fails, models
 from tests.support.scripts import output_of
 
+ON_X86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="the CPU is not x86")
+
 
 @pytest.mark.parametrize("name", ["openvino", "openvino:CPU", "openvino:cpu", "isolated:openvino"])
 async def test_a_name_is_kept_as_it_was_given(engine, name):
@@ -83,7 +85,7 @@ async def test_its_absence_names_the_install_command():
     assert "pip install 'aionn[openvino]'" in lines[2]
 
 
-@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="the CPU is not x86")
+@ON_X86
 @pytest.mark.parametrize(
     ("limit", "expected"), [("AVX2", "jit_avx2"), ("AVX", "needs AVX2"), ("SSE41", "needs AVX2")]
 )
@@ -100,6 +102,23 @@ async def test_it_obeys_a_limit_on_the_instruction_set_and_needs_avx2(limit, exp
         limit,
     )
     assert expected in line
+
+
+@ON_X86
+async def test_nan_is_not_greater_on_kernels_that_say_it_is():
+    """The SSE kernels share that fault with those for AVX-512, and any x86 CPU can run them."""
+    lines = await output_of("""
+        os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX"
+        from aionn.devices.openvino import device
+        device.refuse_if_before_avx2 = lambda kernel: None
+        async def main():
+            for op in ("Greater", "GreaterOrEqual"):
+                source = models.parse(f"g (float[n] x, float[n] z) => (bool[n] y) {{ y = {op}(x, z) }}")
+                model = await aionn.load(source, devices=["openvino"])
+                print((await model(x=[np.nan, 1, 2, 1, 0], z=[1, np.nan, 1, 1, 1]))["y"].astype(int))
+        asyncio.run(main())
+    """)
+    assert lines == ["[0 0 1 0 0]", "[0 0 1 1 0]"]
 
 
 async def test_its_telemetry_never_starts(tmp_path):

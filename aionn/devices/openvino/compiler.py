@@ -21,7 +21,7 @@ from aionn.errors import OpFailedError
 from aionn.graph import Graph
 from aionn.graph.writing import written_out
 
-FORMAT = 4
+FORMAT = 5
 """Of a saved file: a line of JSON, and then OpenVINO's export. New guards or repairs need a new one."""
 
 

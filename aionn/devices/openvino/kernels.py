@@ -19,7 +19,7 @@ def cpu_kernel(ov: Any, core: Any) -> str:
 
 
 def refuse_if_before_avx2(kernel: str) -> None:
-    """Its SSE kernels still load, but get `Greater`, `Softsign` and `Resize` wrong in silence."""
+    """Its SSE kernels still load, but get `Softsign` and `Resize` wrong in silence."""
     if "sse" in kernel:
         raise UnavailableDeviceError(
             "OpenVINO needs AVX2 on an x86 CPU. This one lacks it, or ONEDNN_MAX_CPU_ISA rules it out."

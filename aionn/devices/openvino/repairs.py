@@ -1,4 +1,4 @@
-"""Changes to a model that keep OpenVINO's optimisations from changing its meaning."""
+"""Changes to a model that keep OpenVINO's optimisations and kernels from changing its meaning."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ _KEEP_DIVIDING = "nonconvertable_divide_0"
 _DECIDING = frozenset({"Ceiling", "Floor", "Result", "Round"})
 # Their results are inexact in any runtime.
 _SUMMING = frozenset({"Convolution", "ConvolutionBackpropData", "GroupConvolution", "MatMul", "Softmax"})
+_MIRRORED = {"Greater": "less", "GreaterEqual": "less_equal"}
 
 
 def repair(ov: Any, model: Any) -> None:
@@ -20,8 +21,18 @@ def repair(ov: Any, model: Any) -> None:
     _keep_exact_divisions(nodes)
     bypass_gelus(ov.opset13, nodes)
     for node in nodes:
-        if node.get_type_name() == "MatMul":
+        if (kind := node.get_type_name()) == "MatMul":
             _pin_inner_size(ov.opset13, node)
+        elif kind in _MIRRORED and node.get_input_element_type(0).is_real():
+            _mirror(ov.opset13, node)
+
+
+def _mirror(ops: Any, comparison: Any) -> None:
+    """With AVX-512 it takes `a > b` as `not a <= b`, which is true of NaN. It is right about `b < a`."""
+    left, right = comparison.input_values()
+    mirrored = getattr(ops, _MIRRORED[comparison.get_type_name()])(right, left).output(0)
+    for use in comparison.output(0).get_target_inputs():
+        use.replace_source_output(mirrored)
 
 
 def _keep_exact_divisions(nodes: Sequence[Any]) -> None:
