@@ -31,7 +31,7 @@ ERRORS = [
 MEMBERS = {
     "AionnError": "code report",
     "Attempt": "step device code",
-    "Batching": "max_size pad verify",
+    "Batching": "max_size pad verify axes",
     "BatchingStatus": "enabled padding reason",
     "Burst": "run __call__ __aenter__",
     "CompiledModel": "name inputs outputs plan batching run execution map burst warm_up measured stats "

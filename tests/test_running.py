@@ -41,7 +41,7 @@ def test_the_defaults_are_those_of_the_manual():
         (aionn.load, loading),
         (aionn.Engine.load, loading),
         (aionn.Engine, {"devices": (), "threads": None, "max_pending": 16384}),
-        (aionn.Batching, {"max_size": 64, "pad": None, "verify": True}),
+        (aionn.Batching, {"max_size": 64, "pad": None, "verify": True, "axes": None}),
     ]:
         parameters = inspect.signature(function).parameters
         assert {name: parameters[name].default for name in defaults} == defaults

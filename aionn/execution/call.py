@@ -77,6 +77,10 @@ class Call:
         inner.may_fall_back &= step is not None
         return inner
 
+    def in_parts(self) -> Call:
+        """This call, for running its plan several times. Other calls get their turns in between."""
+        return self.within(self._step, repeating=True)
+
     @contextlib.contextmanager
     def scope(self) -> Iterator[Call]:
         """A part of this call that stops with it, and can also be stopped alone."""

@@ -101,7 +101,7 @@ class Dispatcher:
 
     def _is_alone(self, batcher: Batcher) -> bool:
         """Calls that run on the loop never wait, so they would never find each other to form a batch."""
-        if batcher.crowded and batcher.guard.status.enabled:
+        if batcher.crowded and batcher.guard.enabled:
             return False
         task = loops.task_id()
         if task != self._last_task:

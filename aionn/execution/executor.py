@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from aionn.errors import WorkCancelledError
 from aionn.execution.attempt import Values
+from aionn.execution.batching.parts import run_in_parts
 from aionn.execution.bindings import Bindings
 from aionn.execution.call import Call, TooLate
 from aionn.execution.failures import explain
@@ -98,8 +99,10 @@ async def _execute(
         if dependencies is not None and profile.tiny and not call.has_residents:
             results = inline.on_this_worker(model, call, values, profile)
         if results is None and (batcher := model.batcher) is not None and model.may_batch(call):
-            seat = batcher.seat(call, values, profile)
-            results = None if seat is None else await seat
+            if profile.fit is None and batcher.is_oversized(values):
+                results = await run_in_parts(batcher.guard, model.run, runtime.cpu.lane, call, values)
+            elif (seat := batcher.seat(call, values, profile)) is not None:
+                results = await seat
         if results is None:
             if account.waited:
                 call.raise_if_stopped()

@@ -95,7 +95,7 @@ class LoadedModel:
         self._later_lanes = [] if prepared.plan.simple else list({device.lane for device in devices.values()})
         self._full_fallback = placer.fallback(self.graph)
         batcher = None
-        if self.guard is not None and self.guard.status.enabled:
+        if self.guard is not None and self.guard.enabled:
             lanes = {device.lane: placer.share(device) for device in devices.values()}
             batcher = Batcher(self.guard, lanes, self.tally, self.run, self._run_singly)
         self.batcher = batcher

@@ -133,12 +133,12 @@ async def test_outputs_with_their_rows_on_another_axis_or_on_none(engine):
     assert not np.shares_memory(results[0]["labels"], results[1]["labels"])
 
 
-async def test_max_size_counts_rows_and_a_larger_call_runs_whole(engine):
+async def test_max_size_counts_rows_and_a_larger_call_runs_in_parts(engine):
     device = Recorder()
     model = await engine.load(models.parse(DOUBLE), devices=[device], batch=Batching(4, verify=False))
     calls = [rows(n, count) for n, count in enumerate([2, 3, 2, 1, 9, 1, 1])]
     results = await together(engine, model, calls, device)
-    assert sorted(shape[0] for shape in device.shapes) == [2, 4, 4, 9]
+    assert sorted(shape[0] for shape in device.shapes) == [2, 3, 3, 3, 4, 4]
     assert_as_alone(DOUBLE, calls, results)
 
 

@@ -6,7 +6,8 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from aionn.graph import analyse, read_graph
+from aionn.graph import read_graph
+from aionn.graph.axes import Outline
 from tests.support.models import parse
 
 _RNG = np.random.default_rng(0)
@@ -37,8 +38,8 @@ def build(inputs, body, outputs="y", opset=21):
     return parse(f"g ({inputs}) => ({outputs}) {{ {body} }}", opset, domains, **constants)
 
 
-def analysed(model):
-    return analyse(read_graph(model))
+def outlined(model):
+    return Outline(read_graph(model))
 
 
 def runner(model, *, optimised=False):
@@ -52,17 +53,19 @@ def runner(model, *, optimised=False):
     return lambda inputs: dict(zip(names, session.run(None, inputs), strict=True))
 
 
-def sample_call(analysis, rng, rows, length, batched=None):
-    """Inputs in which an axis named `s` has `length`, and a mask hides some positions but never all."""
+def sample_call(outline, rng, rows, length, batched, hidden=0.3):
+    """Inputs with the rows on the axes in `batched`, and `length` on those named `s`.
+
+    A mask hides about that share of the positions, but never all.
+    """
     call = {}
-    for name, spec in analysis.graph.inputs.items():
-        is_batched = batched is None or name in batched
-        source = rng if is_batched else np.random.default_rng(1)
+    for name, spec in outline.graph.inputs.items():
+        source = rng if name in batched else np.random.default_rng(1)
         shape = [size if isinstance(size, int) else length if size == "s" else 6 for size in spec.shape]
-        if is_batched:
-            shape[0] = rows
+        if name in batched:
+            shape[batched[name]] = rows
         if "mask" in name:
-            data = source.random(shape) < 0.7
+            data = source.random(shape) >= hidden
             data[np.arange(shape[0]), source.integers(0, shape[1], shape[0])] = True
         elif spec.dtype.kind == "f":
             data = source.standard_normal(shape)
@@ -72,19 +75,25 @@ def sample_call(analysis, rng, rows, length, batched=None):
     return call
 
 
-def assert_batch_matches(run, calls, rows, padding=None, fills=None, alone=None):
+def assert_batch_matches(run, calls, rows, padding=None, alone=None):
     def padded(name, array):
-        if padding is None or name not in fills:
+        if padding is None or name not in padding.fills:
             return array
         axis = padding.input_axes[name]
         widths = [(0, 0)] * array.ndim
         widths[axis] = (0, max(call[name].shape[axis] for call in calls) - array.shape[axis])
-        return np.pad(array, widths, constant_values=fills[name])
+        return np.pad(array, widths, constant_values=padding.fills[name])
 
-    joined = {name: np.concatenate([padded(name, call[name]) for call in calls]) for name in rows.inputs}
+    checks = (*rows.sizes, *rows.values, *(padding.checks if padding else ()))
+    assert all(check.holds(call) for check in checks for call in calls)
+    joined = {
+        name: np.concatenate([padded(name, call[name]) for call in calls], axis)
+        for name, axis in rows.input_axes.items()
+    }
+    counted, counted_axis = next(iter(rows.input_axes.items()))
     together, start = run(calls[0] | joined), 0
     for call, expected in zip(calls, alone or map(run, calls), strict=True):
-        stop = start + len(call[rows.inputs[0]])
+        stop = start + call[counted].shape[counted_axis]
         for name, axis in rows.output_axes.items():
             if isinstance(share := together[name], list):
                 assert share[start:stop] == [pytest.approx(row, abs=1e-5) for row in expected[name]]

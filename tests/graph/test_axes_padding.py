@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from aionn.graph.axes import PadRule, follow_padding, follow_rows
-from tests.graph.sharing import analysed, assert_batch_matches, build, runner, sample_call
+from aionn.graph.axes import follow_padding, follow_rows
+from aionn.graph.axes.conditions import Kept, MaskCheck
+from tests.graph.sharing import assert_batch_matches, build, outlined, runner, sample_call
 from tests.support import models
 
 INPUTS = "float[n, s, 4] x, int64[n, s] mask"
@@ -17,18 +18,24 @@ BIAS = "o = Sub(f1, r) b = Mul(o, lowest)"
 
 
 def follow(model, fills):
-    analysis = analysed(model)
-    return follow_padding(analysis, follow_rows(analysis), fills)
+    outline = outlined(model)
+    return follow_padding(outline, follow_rows(outline), fills)
+
+
+def masks_of(padding):
+    return [check for check in padding.checks if isinstance(check, MaskCheck)]
 
 
 def check(model, fills):
-    analysis = analysed(model)
-    rows = follow_rows(analysis)
-    padding = follow_padding(analysis, rows, fills)
+    outline = outlined(model)
+    rows = follow_rows(outline)
+    padding = follow_padding(outline, rows, fills)
     assert padding.refusal is None
     rng = np.random.default_rng(0)
-    calls = [sample_call(analysis, rng, *sizes, rows.inputs) for sizes in ((1, 1), (2, 7), (3, 3), (1, 4))]
-    assert_batch_matches(runner(model), calls, rows, padding, fills)
+    hidden = 0 if any(mask.kept is Kept.ALL for mask in masks_of(padding)) else 0.3
+    sizes = ((1, 1), (2, 7), (3, 3), (1, 4))
+    calls = [sample_call(outline, rng, *each, rows.input_axes, hidden) for each in sizes]
+    assert_batch_matches(runner(model), calls, rows, padding)
     return padding
 
 
@@ -74,7 +81,7 @@ def test_accepted(body, axes, needs_mask):
     padding = check(build(INPUTS, f"{START} {body}"), ZEROS)
     assert padding.input_axes == {"x": 1, "mask": 1}
     assert padding.output_axes == {"y": axes}
-    assert padding.masks == ("mask",) * needs_mask
+    assert [(mask.name, mask.kept) for mask in masks_of(padding)] == [("mask", Kept.SOME)] * needs_mask
 
 
 @pytest.mark.parametrize("mask", [f"{BIAS} z = Identity(b)", "z = Cast<to = 9>(r)"])
@@ -82,7 +89,7 @@ def test_attention_op(mask):
     body = f"""{START} {mask} {LENGTH} u = Unsqueeze(l, v0) t = Concat<axis = 0>(v1_1, u, u)
     q = Unsqueeze(z, v1) e = Expand(q, t) y = Attention<q_num_heads = 2, kv_num_heads = 2>(h, h, h, e)"""
     model = build(INPUTS, body, opset=23)
-    assert check(model, ZEROS).masks == ("mask",)
+    assert [mask.name for mask in masks_of(check(model, ZEROS))] == ["mask"]
     assert "The Attention node" in follow(model, {"x": 0, "mask": 1}).refusal
 
 
@@ -106,8 +113,8 @@ def test_attention_op(mask):
         ),
         (f"{SCORES} y = MatMul(c, h)", "what the padding holds"),
         (
-            f"{SCORES} j = Mul(m, r) o = Sub(f1, j) b = Mul(o, lowest) a = Add(c, b) y = Softmax(a)",
-            "perhaps every real position too",
+            f"{SCORES} e = Trilu(c) o = Equal(e, f0) a = Where(o, lowest, c) y = Softmax(a)",
+            "what the padding holds",
         ),
         ("t = Transpose<perm = [0, 2, 1]>(x) y = Conv(t, w2x4x3)", "across the padded axis"),
         (
@@ -135,7 +142,7 @@ def test_refused(body, reason):
 
 def test_the_fill_decides():
     model = build("float[n, s] x", "y = ReduceMax(x, v1)")
-    assert check(model, {"x": -np.inf}).masks == ()
+    assert masks_of(check(model, {"x": -np.inf})) == []
     assert follow(model, {"x": 0}).refusal
     assert follow(build("float[n, s] x", "y = ReduceSum(x, v1)"), {"x": np.nan}).refusal
 
@@ -144,14 +151,14 @@ def test_the_fill_decides():
 def test_only_the_limit_of_an_integer_type_is_beyond_its_data(op, fill, limit):
     model = build("int64[n, s] x", f"y = Reduce{op}(x, v1)")
     assert "what the padding holds" in follow(model, {"x": fill}).refusal
-    assert check(model, {"x": limit}).masks == ()
+    assert masks_of(check(model, {"x": limit})) == []
 
 
 def test_a_mask_made_from_the_ids_needs_only_an_id_that_is_not_the_fill():
     model = build(
         "int64[n, s] x", "h = Gather(w9, x) e = Equal(x, i7) a = Where(e, lowest, h) y = Softmax(a)"
     )
-    assert check(model, {"x": 7}) == PadRule(None, True, {"x": 1}, {"y": (1,)}, ("x",), {})
+    assert masks_of(check(model, {"x": 7})) == [MaskCheck("x", 1, Kept.SOME, hides=7, keeps=None)]
     assert follow(model, {"x": 0}).refusal
 
 
@@ -167,31 +174,31 @@ def test_a_mask_made_from_the_ids_needs_only_an_id_that_is_not_the_fill():
 )
 def test_fills_that_do_not_suit_the_inputs(inputs, fills, reason):
     padding = follow(build(inputs, "y = Add(x, z)"), fills)
-    assert reason in padding.refusal
+    assert reason in f"{padding.refusal} {padding.advice}"
     assert padding.certain
 
 
 def test_what_cannot_be_told_comes_with_a_guess():
     padding = follow(build(INPUTS, "y = vendor.Mystery(x, mask)", "float[n, 4, s] y"), ZEROS)
-    assert padding == PadRule(padding.refusal, False, {"x": 1, "mask": 1}, {"y": (2,)}, ("mask",))
+    assert (padding.certain, padding.input_axes, padding.output_axes) == (
+        False,
+        {"x": 1, "mask": 1},
+        {"y": (2,)},
+    )
+    assert [mask.name for mask in masks_of(padding)] == ["mask"]
     assert "Mystery" in padding.refusal
 
 
 def test_minilm(minilm_path):
-    analysis = analysed(minilm_path)
-    rows, fills = follow_rows(analysis), dict.fromkeys(analysis.graph.inputs, 0)
-    padding = follow_padding(analysis, rows, fills)
-    assert padding == PadRule(
-        None,
-        True,
-        dict.fromkeys(fills, 1),
-        {"last_hidden_state": (1,)},
-        ("attention_mask",),
-        {"attention_mask": 1},
-    )
+    outline = outlined(minilm_path)
+    rows, fills = follow_rows(outline), dict.fromkeys(outline.graph.inputs, 0)
+    padding = follow_padding(outline, rows, fills)
+    assert (padding.refusal, padding.input_axes) == (None, dict.fromkeys(fills, 1))
+    assert padding.output_axes == {"last_hidden_state": (1,)}
+    assert masks_of(padding) == [MaskCheck("attention_mask", 1, Kept.SOME, hides=0, keeps=1)]
     calls = [models.tokens(count, length, seed=length) for count, length in ((1, 1), (2, 9), (1, 4))]
-    assert_batch_matches(runner(minilm_path, optimised=True), calls, rows, padding, fills)
+    assert_batch_matches(runner(minilm_path, optimised=True), calls, rows, padding)
 
-    unmasked = follow_padding(analysis, rows, fills | {"attention_mask": 1})
+    unmasked = follow_padding(outline, rows, fills | {"attention_mask": 1})
     assert "layer.0/attention/self/Softmax" in unmasked.refusal
     assert unmasked.certain

@@ -1,4 +1,4 @@
-"""On random graphs, whatever the analysis accepts gives the same answers alone and in a batch."""
+"""On random graphs, whatever the proof accepts gives the same answers alone and in a batch."""
 
 import random
 import re
@@ -8,12 +8,16 @@ import onnx
 import pytest
 
 from aionn.graph.axes import follow_padding, follow_rows
-from tests.graph.sharing import analysed, assert_batch_matches, build, runner, sample_call
+from tests.graph.sharing import assert_batch_matches, build, outlined, runner, sample_call
 
 GRAPHS = 120
-INPUTS = "float[n, s, 4] x, float[n, s] mask"
+# With the rows first, and with the length first.
+STARTS = [
+    ("float[n, s, 4] given, float[n, s] mask", "x = Identity(given)"),
+    ("float[s, batch, 4] given, float[batch, s] mask", "x = Transpose<perm = [1, 0, 2]>(given)"),
+]
 PRELUDE = "h = Add(x, w4) m = Unsqueeze(mask, v2) r = Unsqueeze(mask, v1)"
-# Each snippet makes Y from the earlier values A and B, along the axes I and J. T, U, V and W are its own.
+# Each snippet makes Y from the earlier values A and B, along the axes I and J. P, Q and T to W are its own.
 SNIPPETS = """
 Y = {unary}(A)
 Y = {unary}(A)
@@ -65,6 +69,16 @@ Y = Trilu<upper = {flag}>(A)
 Y = Clip(A, {constant})
 Y = AveragePool<kernel_shape = [2], pads = [0, 1]>(A)
 Y = GRU<hidden_size = 4, direction = "{direction}">(A, w1x12x4, w1x12x4)
+T, Y = LSTM<hidden_size = 4, direction = "{direction}">(A, w1x16x4, w1x16x4)
+T = Transpose<perm = [0, 2, 1]>(A) Y = Conv<pads = {reach}>(T, w4x4x3)
+T = Mul(A, {mask}) U = Transpose<perm = [0, 2, 1]>(T) Y = Conv<pads = {reach}>(U, w4x4x3)
+T = Shape(B) U = Gather(T, iJ) V = Range(i0, U, i1) W = {shift}(V, i{flag}) Y = Gather<axis = I>(A, W)
+T = Shape(A) U = Gather(T, iI) V = Range(i0, U, i1) W = Unsqueeze(V, v1) Y = GatherND(A, W)
+T = Shape(A) U = Gather(T, iI) V = Range(i0, U, i1) W = Unsqueeze(V, v1) Y = ScatterND(A, W, B)
+T = ArgMax<axis = I>(B) Y = GatherElements<axis = J>(A, T)
+T = Shape(B) U = Gather(T, vI) V = Concat<axis = 0>(U, v1_1) Y = Tile(A, V)
+T = Shape(A) U = Gather(T, iI) V = Equal(U, i{flag}) Y = If(V) {then}Squeeze(A, vI){orelse}Neg(A){end}
+T = Shape(B) U = Gather(T, iI) V = Less(U, i3) Y = If(V) {then}{unary}(A){orelse}Softmax<axis = J>(A){end}
 """.strip().splitlines()
 CHOICES = {
     "unary": ["Relu", "Tanh", "Sigmoid", "Neg", "Abs", "Erf", "Gelu", "Cos", "Identity"],
@@ -81,6 +95,11 @@ CHOICES = {
     "index": ["i0", "v0", "i1", "im1", "v0_0"],
     "repeats": ["v1_1_2", "v1_2_1", "v2_1_1", "v1_2"],
     "equation": ["bik,bjk->bij", "bij,bjk->bik", "bik,bik->kb", "...k,...k->...", "aik,bik->a", "bi,bik->bk"],
+    "reach": ["[1, 1]", "[2, 0]", "[0, 2]", "[0, 0]"],
+    "shift": ["Add", "Sub", "Mul", "Min"],
+    "then": ["<then_branch = t () => (P) { P = "],
+    "orelse": [" }, else_branch = e () => (Q) { Q = "],
+    "end": [" }>"],
     "direction": ["forward", "reverse"],
 }
 
@@ -96,9 +115,9 @@ def random_line(rng, values, name):
         "A": first,
         "B": rng.choice(list(values)),
         "Y": name,
-        **{own: name + own.lower() for own in "TUVW"},
+        **{own: name + own.lower() for own in "PQTUVW"},
     }
-    line = re.sub(r"\b[ABYTUVW]\b", lambda match: names[match[0]], line)
+    line = re.sub(r"\b[ABYPQTUVW]\b", lambda match: names[match[0]], line)
     picked = {"I": rng.choice(axes), "J": rng.choice(axes)}
     return re.sub(r" ?\b([IJ])(?![a-z])", lambda match: str(picked[match[1]]), line)
 
@@ -120,13 +139,20 @@ def random_model(rng):
         if 0 < result.size < 2000:
             values[name] = result
             lines.append(line)
-    return build(INPUTS, " ".join([PRELUDE, *lines]), name)
+    inputs, start = rng.choice(STARTS)
+    return build(inputs, " ".join([start, PRELUDE, *lines]), name)
 
 
-def agrees(model, analysis, sizes, rows, padding=None, fills=None):
+def agrees(model, outline, sizes, rows, padding=None):
     """Whether there was something to compare: the calls must work alone, and give numbers."""
     run, rng = runner(model), np.random.default_rng(0)
-    calls = [sample_call(analysis, rng, *size, rows.inputs) for size in sizes]
+    checks = (*rows.sizes, *rows.values, *(padding.checks if padding else ()))
+    for hidden in (0.3, 0):
+        calls = [sample_call(outline, rng, *size, rows.input_axes, hidden) for size in sizes]
+        if all(check.holds(call) for check in checks for call in calls):
+            break
+    else:
+        return False
     try:
         alone = [run(call) for call in calls]
     except Exception:  # the graph only works for some sizes
@@ -134,9 +160,9 @@ def agrees(model, analysis, sizes, rows, padding=None, fills=None):
     if not all(np.isfinite(output).all() for outputs in alone for output in outputs.values()):
         return False
     try:
-        assert_batch_matches(run, calls, rows, padding, fills, alone)
+        assert_batch_matches(run, calls, rows, padding, alone)
     except Exception as error:
-        error.add_note(f"{onnx.printer.to_text(model.graph)}\n{rows}\n{padding}\n{fills}")
+        error.add_note(f"{onnx.printer.to_text(model.graph)}\n{rows}\n{padding}")
         raise
     return True
 
@@ -145,14 +171,14 @@ def agrees(model, analysis, sizes, rows, padding=None, fills=None):
 def test_accepted_graphs_give_the_same_answers(seed):
     rng, batched, padded, refused = random.Random(seed), 0, 0, 0
     for _ in range(GRAPHS):
-        analysis = analysed(model := random_model(rng))
-        if (rows := follow_rows(analysis)).refusal:
+        outline = outlined(model := random_model(rng))
+        if (rows := follow_rows(outline)).refusal:
             assert "could not be followed" not in rows.refusal
             refused += 1
             continue
-        batched += agrees(model, analysis, [(1, 4), (2, 4), (1, 4)], rows)
-        fills = {"x": rng.choice([0, 0, 1, -2]), "mask": rng.choice([0, 0, 0, 1])}
-        if not (padding := follow_padding(analysis, rows, fills)).refusal:
-            padded += agrees(model, analysis, [(1, 1), (2, 5), (1, 2), (2, 4)], rows, padding, fills)
+        batched += agrees(model, outline, [(1, 4), (2, 4), (1, 4)], rows)
+        fills = {"given": rng.choice([0, 0, 1, -2]), "mask": rng.choice([0, 0, 0, 1])}
+        if not (padding := follow_padding(outline, rows, fills)).refusal:
+            padded += agrees(model, outline, [(1, 1), (2, 5), (1, 2), (2, 4)], rows, padding)
     assert min(batched, refused) > GRAPHS / 4
-    assert padded > GRAPHS / 8
+    assert padded > GRAPHS / 12

@@ -11,7 +11,7 @@ from onnx import numpy_helper
 
 import aionn
 from aionn.graph.axes import RowRule, follow_rows
-from tests.graph.sharing import analysed, assert_batch_matches, build, runner, sample_call
+from tests.graph.sharing import assert_batch_matches, build, outlined, runner, sample_call
 from tests.support import models
 
 TABLE = "float[n, 4] x"
@@ -22,12 +22,12 @@ HEADS = "<q_num_heads = 2, kv_num_heads = 2>"
 
 
 def check(model, **options):
-    analysis = analysed(model)
-    rows = follow_rows(analysis)
+    outline = outlined(model)
+    rows = follow_rows(outline)
     assert rows.refusal is None
     assert rows.certain
     rng = np.random.default_rng(0)
-    calls = [sample_call(analysis, rng, count, 5, rows.inputs) for count in (1, 3, 1, 2)]
+    calls = [sample_call(outline, rng, count, 5, rows.input_axes) for count in (1, 3, 1, 2)]
     assert_batch_matches(runner(model, **options), calls, rows)
     return rows
 
@@ -187,7 +187,7 @@ def test_accepted_in_opset_23(body):
         (TABLE, "y = Squeeze(x)", "names no axes"),
         (TABLE, f"{COUNT} c = Cast<to = 1>(n) y = Div(x, c)", "number of rows as a number"),
         (TABLE, "n = Size(x) c = Cast<to = 1>(n) y = Div(x, c)", "number of rows as a number"),
-        (TABLE, "d = Shape(x) n = Gather(d, i0) y = Range(i0, n, i1)", "number of rows as a number"),
+        (TABLE, "d = Shape(x) n = Gather(d, i0) y = Range(i0, n, i1)", "depends on the number of rows"),
         (TABLE, f"{COUNT} a = Slice(w9x4, v0, n) y = Add(x, a)", "number of rows as a number"),
         (TABLE, f"{COUNT} c = Equal(n, v1) y = Where(c, x, w4)", "number of rows as a number"),
         (TABLE, "y = Shape(x)", "output 'y' depends on the number of rows"),
@@ -205,7 +205,7 @@ def test_accepted_in_opset_23(body):
     ],
 )
 def test_refused(inputs, body, reason):
-    rows = follow_rows(analysed(build(inputs, body)))
+    rows = follow_rows(outlined(build(inputs, body)))
     assert reason in rows.refusal
     assert rows.certain
 
@@ -221,31 +221,32 @@ def test_refused(inputs, body, reason):
     ],
 )
 def test_what_cannot_be_told_comes_with_a_guess(body):
-    rows = follow_rows(analysed(build(TABLE, f"{body} z = Neg(w3)", "float[4, n] y, float[3] z")))
-    assert rows == RowRule(rows.refusal, False, ("x",), {"y": 1, "z": None})
+    rows = follow_rows(outlined(build(TABLE, f"{body} z = Neg(w3)", "float[4, n] y, float[3] z")))
+    assert rows == RowRule(rows.refusal, False, {"x": 0}, {"y": 1, "z": None})
     assert " node that gives " in rows.refusal
 
 
 def test_a_branch_must_not_depend_on_the_rows():
     body = f"""{COUNT} c = Equal(n, v1) y = If(c) <then_branch = t () => (float[n, 4] a) {{ a = Relu(x) }},
     else_branch = e () => (float[n, 4] b) {{ b = Neg(x) }}>"""
-    assert "number of rows as a number" in follow_rows(analysed(build(TABLE, body))).refusal
+    assert "number of rows as a number" in follow_rows(outlined(build(TABLE, body))).refusal
 
 
 def test_old_softmax_works_across_all_later_axes():
     body = "t = Transpose<perm = [1, 2, 0]>(x) y = Softmax<axis = 1>(t)"
-    assert "across the rows" in follow_rows(analysed(build(SEQUENCE, body, opset=11))).refusal
+    assert "across the rows" in follow_rows(outlined(build(SEQUENCE, body, opset=11))).refusal
     check(build(SEQUENCE, body, opset=13))
 
 
-def test_declared_sizes_that_fix_the_rows_are_refused():
-    assert (
-        "fixes the number of rows at 1"
-        in follow_rows(analysed(build(TABLE, "y = Neg(x)", "float[1, 4] y"))).refusal
-    )
-    model = build(TABLE, "a = Neg(x) y = Neg(a)")
+@pytest.mark.parametrize("reads_its_shape", [False, True])
+def test_a_declared_size_counts_only_if_the_runtime_may_compute_with_it(reads_its_shape):
+    last = "d = Shape(b) y = Reshape(b, d)" if reads_its_shape else "y = Neg(b)"
+    model = build(TABLE, f"a = Neg(x) b = Relu(a) {last}", "float[1, 4] y")
     model.graph.value_info.append(onnx.helper.make_tensor_value_info("a", 1, [1, 4]))
-    assert "fixes the number of rows" in follow_rows(analysed(model)).refusal
+    if reads_its_shape:
+        assert "fixes the number of rows" in follow_rows(outlined(model)).refusal
+    else:
+        assert check(model, optimised=True).output_axes == {"y": 0}
 
 
 @pytest.mark.parametrize(
@@ -257,17 +258,17 @@ def test_declared_sizes_that_fix_the_rows_are_refused():
     ],
 )
 def test_a_table_is_shared(inputs, body):
-    assert check(build(inputs, body)).inputs == ("x",)
+    assert check(build(inputs, body)).input_axes == {"x": 0}
 
 
 def test_mlp():
-    assert check(models.mlp(), optimised=True) == RowRule(None, True, ("x",), {"y": 0})
+    assert check(models.mlp(), optimised=True) == RowRule(None, True, {"x": 0}, {"y": 0})
 
 
 @pytest.mark.parametrize("name", ["squeezenet", "shufflenet", "inception_v1", "densenet121"])
 def test_image_models_once_their_batch_is_dynamic(name):
     model = onnx.load(Path(onnx.__file__).parent / f"backend/test/data/light/light_{name}.onnx")
-    assert "fixed size 1" in follow_rows(analysed(model)).refusal
+    assert "fixed size 1" in follow_rows(outlined(model)).refusal
     constants = {tensor.name: tensor for tensor in model.graph.initializer}
     (image,) = (value for value in model.graph.input if value.name not in constants)
     for value in (image, *model.graph.output):
@@ -277,7 +278,9 @@ def test_image_models_once_their_batch_is_dynamic(name):
             constants[node.input[1]].CopyFrom(
                 numpy_helper.from_array(np.array([0, *shape[1:]]), node.input[1])
             )
-    assert follow_rows(analysed(model)) == RowRule(None, True, (image.name,), {model.graph.output[0].name: 0})
+    assert follow_rows(outlined(model)) == RowRule(
+        None, True, {image.name: 0}, {model.graph.output[0].name: 0}
+    )
 
 
 def test_scikit_learn_models():
@@ -298,18 +301,18 @@ def test_scikit_learn_models():
 
 
 def test_minilm(minilm_path):
-    assert follow_rows(analysed(minilm_path)) == RowRule(
-        None, True, ("input_ids", "attention_mask", "token_type_ids"), {"last_hidden_state": 0}
+    assert follow_rows(outlined(minilm_path)) == RowRule(
+        None, True, dict.fromkeys(models.tokens(1, 1), 0), {"last_hidden_state": 0}
     )
 
 
 async def test_quantized_minilm():
     path = await aionn.download(models.MINILM.replace("model.onnx", "model_quantized.onnx"))
-    assert "(DynamicQuantizeLinear) takes its scale" in follow_rows(analysed(path)).refusal
+    assert "(DynamicQuantizeLinear) takes its scale" in follow_rows(outlined(path)).refusal
 
 
 def test_piper(piper_path):
-    assert "draws random numbers" in follow_rows(analysed(piper_path)).refusal
+    assert "draws random numbers" in follow_rows(outlined(piper_path)).refusal
 
 
 def test_importing_stays_light():

@@ -164,9 +164,8 @@ class Repository:
             devices, fallback = self._children[name], False
         if batching is not None and batching.pad:
             inputs = await _input_names(source)
-            batching = replace(
-                batching, pad={key: fill for key, fill in batching.pad.items() if key in inputs}
-            )
+            fills = {key: fill for key, fill in batching.pad.items() if key in inputs}
+            batching = replace(batching, pad=fills or None)
         return await self._engine.load(source, devices=devices, fallback=fallback, batch=batching)
 
     def _isolated_devices(self) -> list[IsolatedDevice]:

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aionn.compare import difference
-from aionn.errors import AionnError
+from aionn.errors import AionnError, BadDataError, OpFailedError
 from aionn.execution.account import Account
 from aionn.execution.attempt import Values
-from aionn.execution.batching.guard import Guard
+from aionn.execution.batching.guard import AVOID_DEVICE, Guard
+from aionn.execution.batching.layout import is_finite
 from aionn.execution.batching.seat import Seat
 from aionn.execution.call import Call
 from aionn.execution.options import Options
@@ -42,15 +43,23 @@ class Crew:
 
 def depart(crew: Crew, seats: Sequence[Seat[Any]]) -> None:
     """Run `seats` together. Those that may not, or are left by themselves, are sent to run alone."""
-    status, may_pad = crew.guard.status, crew.guard.layout.may_pad
-    together = [seat for seat in seats if not seat.stopped] if status.enabled else []
+    guard, layout = crew.guard, crew.guard.layout
+    together = [seat for seat in seats if not seat.stopped] if guard.enabled else []
+    if layout.rows.values and len(together) > 1:
+        together = [seat for seat in together if layout.may_join(seat.values)]
+    groups = {0: together}
     if len(lengths := {seat.fit.length for seat in together}) > 1:
-        longest = max(lengths)
-        together = [s for s in together if s.fit.length == longest or (status.padding and may_pad(s.values))]
-    if len(together) > 1:
-        Fiber(Batch(crew, together).run())
-    else:
-        together = []
+        # A call that may not be padded can still share a run with others of its own length.
+        groups, longest = {}, max(lengths)
+        for seat in together:
+            length = seat.fit.length
+            is_padded = length < longest and guard.padding and layout.may_pad(seat.values)
+            groups.setdefault(longest if is_padded else length, []).append(seat)
+    together = []
+    for group in groups.values():
+        if len(group) > 1:
+            together += group
+            Fiber(Batch(crew, group).run())
     if len(together) < len(seats):
         left = set(seats).difference(together)
         for seat in filter(left.__contains__, seats):
@@ -110,12 +119,13 @@ class Batch:
         for seat, answer in zip(seats, answers, strict=True):
             if seat not in aboard:
                 continue
-            if seat.stopped:
+            if seat.stopped or answer is None:
                 seat.go_alone()
             else:
                 seat.answer(answer, account)
 
-    async def _answers(self) -> list[Values] | None:
+    async def _answers(self) -> list[Values | None] | None:
+        """None for a call that must run alone after all, and in place of the list if the batch is void."""
         guard, call, fits = self._crew.guard, self._call, self._fits
         joined = guard.layout.join([seat.values for seat in self._seats], fits)
         for seat in self._seats:
@@ -123,21 +133,47 @@ class Batch:
             seat.batch = self
             if seat.stopped:
                 self.leave(seat)
-        results = await self._crew.run(call, joined)
         try:
-            answers = guard.layout.part(results, fits)
+            results = await self._crew.run(call, joined)
+        except (BadDataError, OpFailedError):
+            if len(fits) == 2 and guard.pair_failed(self._padded):
+                await self._inquire(joined)
+            raise
+        try:
+            answers: list[Values | None] = [*guard.layout.part(results, fits)]
         except AionnError as error:
-            guard.give_up(str(error), call.context, padding_only=self._padded)
+            self._give_up(str(error))
             return None
-        suspects = guard.to_check(fits, self._padded)
-        for index in suspects:
+        if self._padded and not is_finite(results):
+            # A weight of 0 does not hide a NaN or an infinity, so one may have come from the padding.
+            longest = max(fit.length for fit in fits)
+            for index, answer in enumerate(answers):
+                if answer is not None and fits[index].length < longest and not is_finite(answer):
+                    answers[index] = None
+        suspects = {at: own for at in guard.to_check(fits, self._padded) if (own := answers[at]) is not None}
+        for index, answer in suspects.items():
             own_inputs = guard.layout.own_inputs(joined, fits, index)
             single = await self._crew.run_singly(call.off_the_record(), own_inputs)
-            if (found := difference(answers[index], single)) is not None:
-                reason = f"{found} between a {'padded' if self._padded else 'batched'} and a single run"
-                guard.give_up(reason, call.context, padding_only=self._padded)
+            if (found := difference(answer, single)) is not None:
+                self._give_up(
+                    f"The {found} between a {'padded' if self._padded else 'batched'} and a single run."
+                )
                 return None
         if suspects:
             guard.passed(self._padded)
         # Another batch may have failed its check while this one ran.
-        return answers if (guard.status.padding if self._padded else guard.status.enabled) else None
+        return answers if (guard.padding if self._padded else guard.enabled) else None
+
+    async def _inquire(self, joined: Values) -> None:
+        """Give up if the calls succeed alone and fail together again. Raises if one fails alone."""
+        crew, call = self._crew, self._call
+        for index in range(len(self._fits)):
+            await crew.run(call.off_the_record(), crew.guard.layout.own_inputs(joined, self._fits, index))
+        try:
+            await crew.run(call.off_the_record(), joined)
+        except (BadDataError, OpFailedError) as error:
+            why = f"Calls that succeed alone fail together ({error}). Export the model with dynamic axes."
+            crew.guard.give_up(why, call.context, padding_only=self._padded)
+
+    def _give_up(self, why: str) -> None:
+        self._crew.guard.give_up(f"{why} {AVOID_DEVICE}", self._call.context, padding_only=self._padded)

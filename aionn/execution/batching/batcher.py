@@ -54,7 +54,7 @@ class Batcher:
         self._usual_batch = self._largest_batch = 0.0
 
     def has_company(self) -> bool:
-        if not self.guard.status.enabled:
+        if not self.guard.enabled:
             return False
         if self.crowded:
             return True
@@ -63,14 +63,22 @@ class Batcher:
                 return True
         return False
 
+    def is_oversized(self, values: Values) -> bool:
+        """Whether the call is to run in parts."""
+        guard = self.guard
+        return guard.layout.count(values) > guard.settings.max_size and guard.is_proved and guard.enabled
+
     def seat(self, call: Call, values: Values, profile: Profile) -> CallSeat | None:
         """Let the call wait for company. None if it should just run."""
         if not self.has_company():
             return None
-        fit = profile.fit or self.guard.layout.fit(values)
-        if fit is None or fit.rows >= self.guard.settings.max_size:
-            return None
-        if len(values) == len(self.guard.layout.rows.inputs):
+        if (fit := profile.fit) is None:
+            found = self.guard.layout.fit(values)
+            self.guard.note_fit(found if isinstance(found, str) else None)
+            if isinstance(found, str) or found.rows >= self.guard.settings.max_size:
+                return None
+            fit = found
+        if len(values) == len(self.guard.layout.rows.input_axes):
             profile.fit = fit
         seat = CallSeat(call, values, fit, self._lane.name)
         if call.deadline < math.inf:
@@ -142,6 +150,8 @@ class Batcher:
             self.crowded = len(seats) > 1 or bool(room)
             if room:
                 self._issue_ticket(priority)
+                if len(seats) == 1:
+                    self.guard.note_unmatched(seats[0].fit, room.oldest().fit)
             self._recount()
         for seat in seats:
             seat.until = now
@@ -151,7 +161,7 @@ class Batcher:
         depart(self._crew, seats)
 
     def _limits(self, room: WaitingRoom[Seat[Any]], lane: Lane, now: float) -> Limits:
-        status = self.guard.status
+        guard = self.guard
         elements = self._growth.limit()
         # Several one-thread batches at once beat one batch on all threads.
         free = lane.workers - max(len(lane.running), len(self._crew.under_way))
@@ -159,8 +169,8 @@ class Batcher:
             parts = min(free, (self._costs.guess(room.elements) or 0.0) // _WORTH_PARTING_SECONDS)
             if parts > 1:
                 elements = min(elements, room.elements / parts + room.oldest().fit.elements / 2)
-        rows = self.guard.settings.max_size if status.enabled else 0
-        return Limits(rows, elements, status.padding, now, self._costs.guess)
+        rows = guard.settings.max_size if guard.enabled else 0
+        return Limits(rows, elements, guard.padding, now, self._costs.guess)
 
     def _check_deadline(self, call: Call, fit: Fit) -> None:
         call.raise_if_stopped()

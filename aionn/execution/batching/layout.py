@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 import io
+import itertools
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,72 +22,124 @@ from aionn.tensors import Array
 _COMPARED_BYTES = 4096
 _SMALL_BYTES = 64 << 10
 _MOST_BYTES_AT_ONCE = 4 << 20
+_NAME_THE_AXES = "If the rows are on other axes, name those in Batching(axes=...)."
+
+
+class Kind(NamedTuple):
+    """What calls must have in common to share a run.
+
+    Attributes:
+        shapes: Those of the joined inputs, without the rows and the padded axis.
+        shared: The name of each other input, and what stands for its value.
+    """
+
+    shapes: tuple[tuple[int, ...], ...]
+    shared: tuple[tuple[str, Hashable], ...]
 
 
 @dataclass(frozen=True)
 class Layout:
     rows: RowRule
     padding: PadRule | None
-    fills: Mapping[str, Any]
 
-    def fit(self, values: Values) -> Fit | None:
-        """None for a call that must run alone."""
-        padded_axes = self.padding.input_axes if self.padding is not None else {}
-        kind: list[Hashable] = []
-        rows, lengths, width = set(), set(), 0
-        for name in self.rows.inputs:
+    def fit(self, values: Values) -> Fit | str:
+        """For a call that must run alone, sentences that say why."""
+        row_axes = self.rows.input_axes
+        for name, axis in row_axes.items():
             value = values.get(name)
-            axis = padded_axes.get(name, 0)
             if type(value) is not np.ndarray or value.ndim <= axis or not value.size:
-                return None
-            shape = value.shape
-            rows.add(shape[0])
-            if axis:
-                lengths.add(shape[axis])
-            kind.append((*shape[1:axis], *shape[axis + 1 :]))
-            width += value.size // shape[0] // (shape[axis] if axis else 1)
-        if len(rows) != 1 or len(lengths) > 1:
-            return None
-        for name in sorted(values.keys() - self.rows.inputs):
-            kind.append((name, _identity(values[name])))
-        return Fit(tuple(kind), rows.pop(), lengths.pop() if lengths else 1, width)
+                return f"The input {name!r} comes with nothing on axis {axis}, or is empty. {_NAME_THE_AXES}"
+        if len(counts := {values[name].shape[axis] for name, axis in row_axes.items()}) != 1:
+            return (
+                f"The inputs differ in the size of the axes {dict(row_axes)} for the rows. {_NAME_THE_AXES}"
+            )
+        if failed := next((check for check in self.rows.sizes if not check.holds(values)), None):
+            return f"Rows stay apart only if the sizes of {failed.names} match. Give them sizes that do."
+        padded_axes = self.padding.input_axes if self.padding is not None else {}
+        if len(lengths := {values[name].shape[axis] for name, axis in padded_axes.items()}) != 1:
+            padded_axes, lengths = {}, {1}
+        shapes = tuple(
+            tuple(
+                size for at, size in enumerate(values[name].shape) if at not in (axis, padded_axes.get(name))
+            )
+            for name, axis in row_axes.items()
+        )
+        shared = tuple((name, _identity(values[name])) for name in sorted(values.keys() - row_axes.keys()))
+        return Fit(Kind(shapes, shared), counts.pop(), lengths.pop(), sum(map(math.prod, shapes)))
+
+    def differing_input(self, first: Fit, second: Fit) -> str | None:
+        """An input without rows that keeps two calls apart, if nothing else does."""
+        one, other = first.kind, second.kind
+        assert isinstance(one, Kind)
+        assert isinstance(other, Kind)
+        different = set(one.shared) ^ set(other.shared) if one.shapes == other.shapes else ()
+        return min((name for name, _ in different), default=None)
+
+    def may_join(self, values: Values) -> bool:
+        """Not if an index that follows from its numbers would reach into another call's row."""
+        return all(check.holds(values) for check in self.rows.values)
 
     def may_pad(self, values: Values) -> bool:
-        """Not if a row is all masked, because attention then spreads over the padding too."""
+        """Not if a mask would let attention spread over the padding, or a number could outweigh the mask."""
         assert self.padding is not None
-        return all(
-            self._unmasked(self.padding, name, values[name]).any(axis=self.padding.input_axes[name]).all()
-            for name in self.padding.masks
-        )
-
-    def _unmasked(self, padding: PadRule, name: str, mask: Array) -> Any:
-        # Where a model computes with its mask, only one value is known to let a position through.
-        return mask == padding.mask_values[name] if name in padding.mask_values else mask != self.fills[name]
+        return all(check.holds(values) for check in self.padding.checks)
 
     def join(self, calls: Sequence[Values], fits: Sequence[Fit]) -> Values:
         """All of it is a copy, so that a call may leave while its batch runs."""
-        joined = {
-            name: copy.deepcopy(value) for name, value in calls[0].items() if name not in self.rows.inputs
-        }
+        row_axes = self.rows.input_axes
+        joined = {name: copy.deepcopy(value) for name, value in calls[0].items() if name not in row_axes}
         longest = max(lengths := {fit.length for fit in fits})
-        ragged = self.padding.input_axes if self.padding and len(lengths) > 1 else {}
-        for name in self.rows.inputs:
+        padding = self.padding if len(lengths) > 1 else None
+        for name, axis in row_axes.items():
             parts = [values[name] for values in calls]
-            joined[name] = (
-                _padded(parts, ragged[name], longest, self.fills[name]) if name in ragged else _stacked(parts)
-            )
+            if padding is not None and name in padding.input_axes:
+                joined[name] = _padded(parts, axis, padding.input_axes[name], longest, padding.fills[name])
+            else:
+                joined[name] = _stacked(parts, axis)
         return joined
 
     def own_inputs(self, joined: Values, fits: Sequence[Fit], index: int) -> Values:
         """One call's inputs, taken back out of the batch."""
         start, fit = sum(fit.rows for fit in fits[:index]), fits[index]
-        own = dict(joined)
-        for name in self.rows.inputs:
-            value = joined[name][start : start + fit.rows]
-            if self.padding is not None and name in self.padding.input_axes:
-                value = value[_along(self.padding.input_axes[name], 0, fit.length)]
-            own[name] = value.copy()
+        own = self._rows_of(joined, start, start + fit.rows)
+        if self.padding is not None and len({each.length for each in fits}) > 1:
+            for name, axis in self.padding.input_axes.items():
+                own[name] = np.ascontiguousarray(own[name][_along(axis, 0, fit.length)])
         return own
+
+    def count(self, values: Values) -> int:
+        """The rows of a call, by its first joined input."""
+        for name, axis in self.rows.input_axes.items():
+            if len(shape := getattr(values.get(name), "shape", ())) > axis:
+                return int(shape[axis])
+        return 0
+
+    def cut(self, values: Values, most_rows: int) -> list[Values] | None:
+        """One call as parts of about equal size, or None if its rows are not known to stay apart. Blocks."""
+        if isinstance(fit := self.fit(values), str) or not self.may_join(values):
+            return None
+        count = math.ceil(fit.rows / most_rows)
+        ends = [fit.rows * part // count for part in range(count + 1)]
+        return [self._rows_of(values, start, end) for start, end in itertools.pairwise(ends)]
+
+    def rejoin(self, results: Sequence[Values], parts: Sequence[Values]) -> Values:
+        """The outputs of a call that ran in these parts. Blocks."""
+        whole = dict(results[0])
+        for name, axis in self.rows.output_axes.items():
+            if axis is None:
+                continue
+            pieces = [each[name] for each in results]
+            for piece, part in zip(pieces, parts, strict=True):
+                _check_sizes(name, piece, {axis: self.count(part)})
+            is_list = isinstance(pieces[0], list)
+            whole[name] = list(itertools.chain(*pieces)) if is_list else np.concatenate(pieces, axis)
+        return whole
+
+    def _rows_of(self, values: Values, start: int, end: int) -> Values:
+        return dict(values) | {
+            name: np.ascontiguousarray(values[name][_along(axis, start, end)])
+            for name, axis in self.rows.input_axes.items()
+        }
 
     def part(self, results: Values, fits: Sequence[Fit]) -> list[Values]:
         """Each call's outputs, in arrays of its own."""
@@ -131,11 +185,11 @@ def _has_small_rows(value: Any, calls: int) -> bool:
     )
 
 
-def _stacked(parts: list[Any]) -> Array:
+def _stacked(parts: list[Any], axis: int) -> Array:
     """Inputs are contiguous once they have been read."""
     first = parts[0]
-    if not _has_small_rows(first, 1) or sum([part.nbytes for part in parts]) > _MOST_BYTES_AT_ONCE:
-        return np.concatenate(parts)
+    if axis or not _has_small_rows(first, 1) or sum([part.nbytes for part in parts]) > _MOST_BYTES_AT_ONCE:
+        return np.ascontiguousarray(np.concatenate(parts, axis))
     return np.frombuffer(bytearray().join(parts), first.dtype).reshape(-1, *first.shape[1:])
 
 
@@ -152,18 +206,26 @@ def _along(axis: int, start: int, end: int) -> tuple[slice, ...]:
     return (slice(None),) * axis + (slice(start, end),)
 
 
-def _padded(parts: Sequence[Array], axis: int, length: int, fill: Any) -> Array:
-    shape = [sum(map(len, parts)), *parts[0].shape[1:]]
-    shape[axis] = length
+def _padded(parts: Sequence[Array], row_axis: int, axis: int, length: int, fill: Any) -> Array:
+    shape = list(parts[0].shape)
+    shape[row_axis], shape[axis] = sum([part.shape[row_axis] for part in parts]), length
     joined = np.full(shape, fill, parts[0].dtype)
     start = 0
     for part in parts:
-        joined[start : start + len(part)][_along(axis, 0, part.shape[axis])] = part
-        start += len(part)
+        end = start + part.shape[row_axis]
+        joined[_along(row_axis, start, end)][_along(axis, 0, part.shape[axis])] = part
+        start = end
     return joined
+
+
+def is_finite(outputs: Values) -> bool:
+    arrays = (
+        value for value in outputs.values() if type(value) is np.ndarray and "float" in value.dtype.name
+    )
+    return all(np.isfinite(array).all() for array in arrays)
 
 
 def _check_sizes(name: str, value: Any, sizes: Mapping[int, int]) -> None:
     shape = (len(value),) if isinstance(value, list) else getattr(value, "shape", ())
     if any(axis >= len(shape) or shape[axis] != size for axis, size in sizes.items()):
-        raise OpFailedError(f"output {name!r} came with shape {shape}, which is not that of its batch")
+        raise OpFailedError(f"The output {name!r} came with shape {shape}, which is not that of its batch.")

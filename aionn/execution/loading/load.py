@@ -11,9 +11,12 @@ from typing import TypeVar
 
 from aionn import log
 from aionn.errors import AionnError, BadStateError, WorkCancelledError, as_aionn_error
-from aionn.execution.batching.guard import Guard
+from aionn.execution.batching.guard import Guard, prove_layout
+from aionn.execution.batching.layout import Layout
 from aionn.execution.loaded import LoadedModel, plans_within
+from aionn.execution.loading.building import Prepared
 from aionn.execution.loading.offering import Offering, Request
+from aionn.execution.loading.placer import Placer
 from aionn.execution.runtime import OpenDevice, Runtime
 from aionn.graph import Graph, fetch, read_graph
 from aionn.process import start_thread
@@ -80,9 +83,18 @@ class Loading:
         if isinstance(source, str) and source.startswith("hf://"):
             source = await self._await(start_download(source, None, self._stopped))
         graph = await self._in_background("reading the model", lambda: read_graph(source))
+        doing, batching = f"preparing {graph.name}", self._request.batching
+        placing = self._in_background(doing, lambda: self._place(graph, opened))
+        # Side by side, because a runtime builds its session without the GIL.
+        proving = (
+            None if batching is None else self._in_background(doing, lambda: prove_layout(graph, batching))
+        )
         try:
-            offering, model = await self._in_background(
-                f"preparing {graph.name}", lambda: self._place(graph, opened)
+            if proving is not None:
+                await ended(proving)
+            offering, placer, prepared = await placing
+            model = await self._in_background(
+                doing, lambda: self._assemble(graph, opened, placer, prepared, proving)
             )
         except Exception:
             graph.close()
@@ -103,23 +115,32 @@ class Loading:
         )
         return model
 
-    def _place(self, graph: Graph, opened: list[OpenDevice]) -> tuple[Offering, LoadedModel]:
-        request = self._request
+    def _place(self, graph: Graph, opened: list[OpenDevice]) -> tuple[Offering, Placer, Prepared]:
         if self._stopped.done:
             self._stopped.result()
-        offering = Offering(self._runtime, request, graph, opened, self._context)
-        placer, prepared = offering.first_plan()
+        offering = Offering(self._runtime, self._request, graph, opened, self._context)
+        return offering, *offering.first_plan()
+
+    def _assemble(
+        self,
+        graph: Graph,
+        opened: list[OpenDevice],
+        placer: Placer,
+        prepared: Prepared,
+        proved: Signal[Layout] | None,
+    ) -> LoadedModel:
+        request = self._request
         try:
             guard = None
-            if request.batching is not None:
+            if request.batching is not None and proved is not None:
                 custom = any(
                     step.kind == "custom" for plan in plans_within(prepared.plan) for step in plan.steps
                 )
-                guard = Guard(graph, request.batching, custom, self._context)
+                guard = Guard(graph.name, request.batching, proved.result(), custom, self._context)
         except BaseException:
             placer.close()
             raise
-        return offering, LoadedModel(
+        return LoadedModel(
             self._runtime,
             graph,
             placer,

@@ -19,6 +19,8 @@ def start_plain(model: LoadedModel, inputs: Values, profile: Profile, options: O
         return None
     plain: Plain
     batcher, work = model.batcher, model.on_cpu
+    if batcher is not None and profile.fit is None and batcher.is_oversized(inputs):
+        return None
     if batcher is not None and batcher.has_company():
         if profile.fit is None:
             return None

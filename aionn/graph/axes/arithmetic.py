@@ -9,7 +9,8 @@ import numpy as np
 
 from aionn.graph.axes import contents
 from aionn.graph.axes.contents import ANYTHING, NOT_NEGATIVE, ORDINARY, UNIT, ZERO, Content, calculate
-from aionn.graph.axes.rules import Refusal
+from aionn.graph.axes.indices import compare_positions, position_axis
+from aionn.graph.axes.rules import Refusal, Unrunnable
 from aionn.graph.axes.sizes import ONE
 from aionn.graph.axes.step import (
     Cell,
@@ -45,10 +46,16 @@ _IGNORE_ZEROS = ("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceSum", "ReduceSum
 _EXTREMES = ("ArgMax", "ArgMin", "ReduceMax", "ReduceMin")
 # What exports put in the place of minus infinity before they take a maximum.
 _BELOW_ALL_DATA = -1e9
+# A mask this low hides any score that has not overflowed, such as the lowest float32 that exports use.
+_BELOW_ALL_SCORES = -1e30
+_LOWEST_FLOAT = float(np.finfo(np.float32).min)
 
 
 def leak() -> Refusal:
-    return Refusal("works across the padded axis, and what the padding holds there would change its result")
+    return Refusal(
+        "works across the padded axis, and what the padding holds there would change its result",
+        needs_mask=True,
+    )
 
 
 def _elementwise(step: Step) -> list[Value]:
@@ -56,11 +63,30 @@ def _elementwise(step: Step) -> list[Value]:
     if step.attribute("broadcast") or (step.op == "PRelu" and step.opset < 7):
         raise Refusal("broadcasts in the manner of opset 6", certain=False)
 
+    positions = [found for value, _ in operands if value.indices and (found := position_axis(value))]
+    clears_nan = step.op == "Where" and _clears_nan(step)
+
     def content(cell: Cell) -> Content:
-        return calculate(step.op, tuple(cell.contents()), step.dtype, cell.is_real)
+        given = cell.contents()
+        if len(positions) == len(operands) == 2 and positions[0][0] != positions[1][0]:
+            (left, ahead), (right, behind) = positions
+            if found := compare_positions(step.op, cell.zones[left], cell.zones[right], ahead - behind):
+                return found
+        if clears_nan and given[2] == ANYTHING:
+            return contents.join([given[1], NOT_NEGATIVE])
+        return calculate(step.op, tuple(given), step.dtype, cell.is_real)
 
     output = range(-max(value.rank for value, _ in operands), 0)
     return [step.combine(operands, output, content, stretch=True)]
+
+
+def _clears_nan(step: Step) -> bool:
+    """Whether it is `Where(IsNaN(p), _, p)` on a Softmax, which is how exports treat a query with no keys."""
+    producers, (condition, _, other) = step.outline.producers, step.node.inputs
+    test, source = producers.get(step.outline.origin(condition)), producers.get(other)
+    if test is None or source is None:
+        return False
+    return (test.key, test.inputs, source.key) == ("IsNaN", (other,), "Softmax")
 
 
 def _cast_like(step: Step) -> list[Value]:
@@ -97,14 +123,22 @@ def _quantize(step: Step) -> list[Value]:
     return [step.combine([(data, labels)], range(data.rank), sizes=dict(enumerate(data.sizes)))]
 
 
-def is_drowned(padding: Content, kept: Content) -> bool:
+def is_drowned(step: Step, padding: Content, kept: Content) -> bool:
     """Whether the padding is so far below a real element that it counts for nothing in a Softmax."""
-    return padding.high == -math.inf or (padding.is_hugely_negative and kept.outweighs_a_mask)
+    # With no real element left the result is NaN, so where there is a mask, it must leave one.
+    if padding.high == -math.inf and step.subject.kept is None:
+        return True
+    if not (padding.is_hugely_negative and kept.outweighs_a_mask):
+        return False
+    if padding.high > _BELOW_ALL_SCORES:
+        margins = step.notes.margins
+        margins[step.node] = min(margins.get(step.node, math.inf), -padding.high)
+    return True
 
 
 def _never_wins(step: Step, cell: Cell) -> bool:
     """Whether the extreme is a real element. Unlike scores, the data may be of any size here."""
-    (real,), (kept,), (padding,) = map(cell.along, Zone)
+    (real,), (kept,), (padding,) = cell.along(Zone.REAL), cell.kept(step.subject), cell.along(Zone.PADDING)
     if is_minimum := step.op.endswith("Min"):
         real, kept, padding = (Content(-each.high, -each.low) for each in (real, kept, padding))
     if padding.high <= 0 <= real.low:
@@ -115,16 +149,16 @@ def _never_wins(step: Step, cell: Cell) -> bool:
     floor = -contents.LARGEST_HALF if dtype == np.float16 else _BELOW_ALL_DATA
     if padding.is_hugely_negative and padding.high > floor:
         raise Refusal("has the padding masked with a number that the data may exceed", certain=False)
-    return is_drowned(padding, kept)
+    return padding.high == -math.inf or is_drowned(step, padding, kept)
 
 
 def _is_ignored(step: Step, cell: Cell) -> bool:
     op = step.op
     if op in _EXTREMES:
         return _never_wins(step, cell)
-    _, (kept,), (padding,) = map(cell.along, Zone)
+    (kept,), (padding,) = cell.kept(step.subject), cell.along(Zone.PADDING)
     if op == "ReduceLogSumExp":
-        return is_drowned(padding, kept)
+        return is_drowned(step, padding, kept)
     return padding == UNIT if op == "ReduceProd" else op in _IGNORE_ZEROS and padding == ZERO
 
 
@@ -164,14 +198,15 @@ def _softmax(step: Step) -> list[Value]:
     crossed = step.crosses(data, [axis] if step.opset >= 13 else range(axis, data.rank))
 
     def content(cell: Cell) -> Content:
-        (real,), (kept,), (padding,) = map(cell.along, Zone)
-        drowned = crossed is not None and is_drowned(padding, kept)
+        (real,), (padding,) = cell.along(Zone.REAL), cell.along(Zone.PADDING)
+        (kept,) = [real] if crossed is None else cell.kept(step.subject)
+        drowned = crossed is not None and is_drowned(step, padding, kept)
         if crossed is not None and Zone.PADDING not in (
             zone for label, zone in cell.zones.items() if label != crossed
         ):
             if not drowned:
                 raise unsure_mask() if padding.is_hugely_negative else leak()
-        elif not cell.is_real and not (kept.is_ordinary and max(real.high, padding.high) < math.inf):
+        elif not cell.is_real and not _has_finite_peak(step, real, kept, padding):
             return ANYTHING
         if step.op == "LogSoftmax":
             return ORDINARY if moved(cell).is_ordinary else ANYTHING
@@ -180,8 +215,18 @@ def _softmax(step: Step) -> list[Value]:
     return [step.combine([(data, range(data.rank))], range(data.rank), content, crossed=crossed)]
 
 
+def _has_finite_peak(step: Step, real: Content, kept: Content, padding: Content) -> bool:
+    """Whether a Softmax gives numbers. With the lowest finite number for a mask, it does even with no key."""
+    if max(real.high, padding.high) == math.inf or step.dtype is None:
+        return False
+    # In a narrower type, a score plus that number may round to minus infinity.
+    return kept.is_ordinary or (step.dtype.itemsize >= 4 and kept.low >= _LOWEST_FLOAT)
+
+
 def unsure_mask() -> Refusal:
-    return Refusal("has the padding masked, but perhaps every real position too", certain=False)
+    return Refusal(
+        "has the padding masked, but perhaps every real position too", certain=False, needs_mask=True
+    )
 
 
 def _cumulate(step: Step) -> list[Value]:
@@ -235,6 +280,8 @@ def _matmul(step: Step) -> list[Value]:
         raise Refusal("transposes its batch axes", certain=False)
     is_quantized = step.op in ("MatMulInteger", "QLinearMatMul", "QGemm")
     left, right = step.data(0), step.data(3 if step.op.startswith("Q") else 1)
+    if step.op == "Gemm" and (left.rank > 2 or right.rank > 2):
+        raise Unrunnable
     operands = [
         _matrix(left, "left", is_left=True, transposed=bool(step.attribute("transA"))),
         _matrix(right, "right", is_left=False, transposed=bool(step.attribute("transB"))),

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from aionn.graph.axes.arithmetic import is_drowned, leak, unsure_mask
-from aionn.graph.axes.contents import ANYTHING, ORDINARY, UNIT, ZERO, Content
+from aionn.graph.axes.conditions import Kept
+from aionn.graph.axes.contents import ANYTHING, ORDINARY, UNIT, ZERO, Content, spanning
 from aionn.graph.axes.layers import by_sample
 from aionn.graph.axes.rules import Refusal
-from aionn.graph.axes.sizes import ONE
+from aionn.graph.axes.sizes import FOLLOWED, ONE
 from aionn.graph.axes.step import Cell, Labels, Operand, Rule, Step
 from aionn.graph.axes.values import Value, Zone
 
 _SCORES = (0, None, "query", "key")
+_PLAIN_ATTRIBUTES = ("scale", "q_num_heads", "kv_num_heads", "softmax_precision")
+
+
+def _unknown_under_padding() -> Refusal:
+    return Refusal("is not known to ignore padding", certain=False)
 
 
 def _attend(
@@ -33,18 +40,31 @@ def _attend(
         ):
             raise step.crossing()
         return step.combine(operands, output)
-    if is_causal or len(masks) > 1 or step.attribute("softcap") or any(size.outer for size in keys):
-        raise Refusal("is not known to ignore padding", certain=False)
+    queries = sources[0][0].sizes[sources[0][1].index("query")]
+    is_square = queries == FOLLOWED and all(size.bare == FOLLOWED for size in keys)
+    if (is_causal and not is_square) or len(masks) > 1 or any(size.outer for size in keys):
+        raise _unknown_under_padding()
 
     def content(cell: Cell) -> Content:
-        *padded, hidden = cell.along(Zone.PADDING)
-        kept = cell.along(Zone.KEPT)[-1]
-        is_hidden = bool(masks) and (hidden.is_hugely_negative if is_additive else hidden == ZERO)
-        is_safe = is_hidden and (is_drowned(hidden, kept) if is_additive else kept == UNIT)
-        if cell.is_real and not (is_safe and all(each.is_ordinary for each in padded)):
-            raise unsure_mask() if is_hidden and not is_safe else leak()
-        is_finite = is_safe and kept.is_ordinary and all(each.is_ordinary for each in cell.contents()[:-1])
-        return ORDINARY if cell.is_real or is_finite else ANYTHING
+        given, padded = cell.contents(), cell.along(Zone.PADDING)
+        is_finite = all(each.is_ordinary for each in given[: len(sources)])
+        if not cell.is_real:
+            # A query with no key gets zeros, or an average of the values.
+            return ORDINARY if is_finite and given[-1].high < math.inf else ANYTHING
+        if not all(each.is_ordinary for each in padded[: len(sources)]):
+            raise leak()
+        if is_causal and not masks:
+            return ORDINARY
+        hidden, kept = padded[-1], cell.kept(step.subject)[-1]
+        if is_causal:  # It hides the padding, and is sure to show a query only itself.
+            is_hidden = True
+            is_safe = step.subject.kept is Kept.ALL and (kept.is_ordinary if is_additive else kept == UNIT)
+        else:
+            is_hidden = bool(masks) and (hidden.is_hugely_negative if is_additive else hidden == ZERO)
+            is_safe = is_hidden and (is_drowned(step, hidden, kept) if is_additive else kept == UNIT)
+        if not is_safe:
+            raise unsure_mask() if is_hidden else leak()
+        return ORDINARY
 
     return step.combine(operands, output, content, crossed="key")
 
@@ -68,7 +88,7 @@ def _by_sample_only(
 ) -> list[Value]:
     """With a cache of past keys only rows are followed."""
     if step.subject.is_padding:
-        raise Refusal("is not known to ignore padding", certain=False)
+        raise _unknown_under_padding()
     operands = [by_sample(step.data(index)) for index in step.present(samples)]
     for bias in map(step.data, step.present(biases)):
         operands.append(_unstretched(bias, [0, None, None, None][4 - bias.rank :]))
@@ -82,9 +102,10 @@ def _attention(step: Step) -> list[Value]:
     sources = [_sequence(query, "query"), _sequence(step.data(1), "key"), _sequence(step.data(2), "key")]
     masks = [_scores(step.data(index)) for index in step.present([3])]
     output = [0, "query", "hidden"] if query.rank == 3 else [0, "head", "query", "hidden"]
-    is_causal = step.has_attributes_besides(
-        "scale", "softcap", "q_num_heads", "kv_num_heads", "softmax_precision"
-    )
+    # Any other attribute, such as a window, may make the result depend on where a query lies.
+    is_causal = step.has_attributes_besides(*_PLAIN_ATTRIBUTES, "softcap")
+    if step.subject.is_padding and step.has_attributes_besides(*_PLAIN_ATTRIBUTES, "is_causal"):
+        raise _unknown_under_padding()
     is_additive = bool(masks) and step.dtype_of(3).kind != "b"
     return [_attend(step, sources, masks, output, is_additive=is_additive, is_causal=is_causal)]
 
@@ -96,9 +117,12 @@ def _fused(step: Step, sources: Sequence[Operand], mask: int, bias: int) -> list
         if value.rank not in (1, 2, 3) or not value.followed_axes:
             raise Refusal("has a mask that is not known to hold an entry for each row", certain=False)
         masks.append((value, (0, *("query", "key")[3 - value.rank :])))
-        if step.subject.is_padding and step.attribute("mask_filter_value", -1e4) > -1e4:
+        hidden = spanning([step.attribute("mask_filter_value", -1e4)])
+        if step.subject.is_padding and not is_drowned(step, hidden, ZERO):
             raise leak()
     is_causal = bool(step.attribute("unidirectional") or step.attribute("do_rotary"))
+    if is_causal and step.subject.is_padding:
+        raise _unknown_under_padding()
     output = [0, "query", "hidden"]
     return [_attend(step, sources, masks, output, is_additive=not step.given(mask), is_causal=is_causal)]
 
@@ -117,14 +141,25 @@ def _multi_head_attention(step: Step) -> list[Value]:
     return _fused(step, [_sequence(step.data(index), label) for index, label in enumerate(labels)], 4, 5)
 
 
+def _group_query_attention(step: Step) -> list[Value]:
+    return _by_sample_only(step, [0, 1, 2, 3, 4, 5, 9], [10], [3, 4, 4])
+
+
 def _rotary_embedding(step: Step) -> list[Value]:
-    data = step.data(0)
+    data, positions = step.data(0), 1 if step.node.domain else 3
     operands = [_sequence(data, "position")]
-    if step.given(3):
-        operands.append((step.data(3), [0, "position"]))
-    else:
+    if not step.given(positions):
         operands += [(step.data(index), [0, "position", None]) for index in (1, 2)]
+    elif (given := step.data(positions)).rank == 2:
+        operands.append((given, [0, "position"]))
+    else:
+        raise Refusal("counts positions from an offset", certain=False)
     output = [0, "position", "hidden"] if data.rank == 3 else [0, "head", "position", "hidden"]
+    if data.sizes[0].is_followed and operands[1][0].sizes[0] == ONE:
+        raise Refusal(
+            "has positions for one row only, so ONNX Runtime cannot run it on more",
+            advice="Export the model with position_ids as an input, or at an opset below 23.",
+        )
     return [step.combine(operands, output, sizes=dict(zip(output, data.sizes, strict=True)))]
 
 
@@ -132,5 +167,7 @@ RULES: dict[str, Rule] = {
     "Attention": _attention,
     "RotaryEmbedding": _rotary_embedding,
     "com.microsoft.Attention": _self_attention,
+    "com.microsoft.GroupQueryAttention": _group_query_attention,
     "com.microsoft.MultiHeadAttention": _multi_head_attention,
+    "com.microsoft.RotaryEmbedding": _rotary_embedding,
 }

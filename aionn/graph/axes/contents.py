@@ -2,6 +2,7 @@
 
 Real data is taken to give ordinary numbers: finite, and small beside the -10,000 or less that masks add.
 Among ordinary numbers only exact values and signs are followed, so no conclusion rests on their bound.
+`padding` turns this assumption into checks on each call, with the help of `bounds`.
 """
 
 from __future__ import annotations
@@ -126,6 +127,13 @@ Abs Asinh Atan BiasGelu Celu Cos Elu FastGelu Gelu HardSigmoid HardSwish LeakyRe
 Selu Shrink Sin Softplus Softsign Swish ThresholdedRelu
 """
 _TAME = frozenset(_TAME_OPS.split())
+# Each as `GreaterOrEqual`: whether its operands are swapped, and whether its result is negated.
+_ORDERS = {
+    "GreaterOrEqual": (False, False),
+    "LessOrEqual": (True, False),
+    "Less": (False, True),
+    "Greater": (True, True),
+}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -138,11 +146,32 @@ def calculate(op: str, operands: tuple[Content, ...], dtype: np.dtype[Any] | Non
         a.unlike is not None and a.unlike == b.value for a, b in (operands, operands[::-1])
     ):
         return ZERO
+    if op in _ORDERS and (decided := _ordered(op, *operands)) is not None:
+        return decided
     with np.errstate(all="ignore"):
         content = operands[0] if op == "Cast" else _unrounded(op, operands)
         if is_real and content.value is None and not content.is_ordinary and _stays_ordinary(op, operands):
             content = ORDINARY
         return _stored(content, dtype)
+
+
+def _ordered(op: str, left: Content, right: Content) -> Content | None:
+    """A comparison's result, if exact values and signs decide it."""
+    if not (left.is_ordinary and right.is_ordinary):
+        return None
+    is_swapped, is_negated = _ORDERS[op]
+    (least, most), (other_least, other_most) = map(
+        _certain_range, (right, left) if is_swapped else (left, right)
+    )
+    if least >= other_most or most < other_least:
+        return UNIT if (least >= other_most) != is_negated else ZERO
+    return None
+
+
+def _certain_range(content: Content) -> tuple[float, float]:
+    if content.value is not None:
+        return content.low, content.high
+    return 0 if content.low >= 0 else -math.inf, 0 if content.high <= 0 else math.inf
 
 
 def _stays_ordinary(op: str, operands: Sequence[Content]) -> bool:

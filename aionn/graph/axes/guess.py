@@ -6,63 +6,58 @@ declaration does not tell makes the refusal certain.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping
 
-from aionn.graph.axes.rules import PadRule, RowRule
+from aionn.graph.axes.outline import Outline
+from aionn.graph.axes.rules import Refusal, RowRule
+from aionn.graph.model import Graph
 from aionn.tensors import Dimension, TensorSpec
 
-if TYPE_CHECKING:
-    from aionn.graph.analysis import Analysis
+
+def guess_row_axis(outline: Outline, joined: Mapping[str, int], output: str) -> int | None:
+    graph = outline.graph
+    spec, labels = graph.outputs[output], _labels_at(graph, joined)
+    if not _is_computed_from(outline, output, joined):
+        return None
+    if spec.kind != "tensor" or spec.shape is None:
+        return 0
+    named = [axis for axis, size in enumerate(spec.shape) if size in labels]
+    if axes := named or _open_axes(spec, besides=_all_labels(graph) - labels):
+        return axes[0]
+    raise Refusal(
+        f"And the output {output!r} is declared without an axis for the rows.",
+        advice=f"If rows do not affect each other, pass Batching(verify=False, axes={{{output!r}: AXIS}}).",
+    )
 
 
-def guess_rows(analysis: Analysis, reason: str, inputs: Sequence[str]) -> RowRule:
-    joined = dict.fromkeys(inputs, 0)
-    labels = _labels_at(analysis, joined)
-    unrelated = _all_labels(analysis) - labels
-    output_axes: dict[str, int | None] = dict.fromkeys(analysis.graph.outputs)
-    for spec in _outputs_from(analysis, inputs):
-        if spec.kind != "tensor" or spec.shape is None:
-            output_axes[spec.name] = 0
-            continue
-        named = [axis for axis, size in enumerate(spec.shape) if size in labels]
-        if not (axes := named or _open_axes(spec, besides=unrelated)):
-            return RowRule(f"{reason} And the output {spec.name!r} is declared without an axis for the rows.")
-        output_axes[spec.name] = axes[0]
-    return RowRule(reason, False, tuple(inputs), output_axes)
+def guess_padded_axes(
+    outline: Outline, rows: RowRule, padded: Mapping[str, int], output: str
+) -> tuple[int, ...]:
+    graph = outline.graph
+    spec, labels = graph.outputs[output], length_labels(graph, rows, padded)
+    if not _is_computed_from(outline, output, padded):
+        return ()
+    known = _all_labels(graph) - _labels_at(graph, rows.input_axes)
+    unexplained = set(_open_axes(spec, besides=known)) - {rows.output_axes[output]}
+    if spec.kind != "tensor" or spec.shape is None or unexplained:
+        raise Refusal(
+            f"And it is not declared which axes of the output {output!r} have the length.",
+            advice="Name its axes like those of the inputs.",
+        )
+    return tuple(axis for axis, size in enumerate(spec.shape) if size in labels)
 
 
-def guess_padding(analysis: Analysis, reason: str, rows: RowRule, axes: Mapping[str, int]) -> PadRule:
-    labels = length_labels(analysis, axes)
-    known = _all_labels(analysis) - _labels_at(analysis, dict.fromkeys(rows.inputs, 0))
-    output_axes = {}
-    for spec in _outputs_from(analysis, axes):
-        unexplained = set(_open_axes(spec, besides=known)) - {rows.output_axes[spec.name]}
-        if spec.kind != "tensor" or spec.shape is None or unexplained:
-            return PadRule(
-                f"{reason} And it is not declared which axes of the output {spec.name!r} have the length. "
-                "Name its axes like those of the inputs."
-            )
-        output_axes[spec.name] = tuple(axis for axis, size in enumerate(spec.shape) if size in labels)
-    return PadRule(reason, False, axes, output_axes, tuple(named_masks(axes)))
-
-
-def length_labels(analysis: Analysis, axes: Mapping[str, int]) -> set[Dimension]:
+def length_labels(graph: Graph, rows: RowRule, padded: Mapping[str, int]) -> set[Dimension]:
     # Some exporters give every axis of varying size one name, which then says nothing.
-    return _labels_at(analysis, axes) - _labels_at(analysis, dict.fromkeys(axes, 0))
+    return _labels_at(graph, padded) - _labels_at(graph, rows.input_axes)
 
 
-def named_masks(names: Iterable[str]) -> list[str]:
-    return [name for name in names if "mask" in name.lower()]
+def _labels_at(graph: Graph, axes: Mapping[str, int]) -> set[Dimension]:
+    return {shape[axis] for name, axis in axes.items() if (shape := graph.inputs[name].shape)} - {None}
 
 
-def _labels_at(analysis: Analysis, axes: Mapping[str, int]) -> set[Dimension]:
-    specs = analysis.graph.inputs
-    return {shape[axis] for name, axis in axes.items() if (shape := specs[name].shape)} - {None}
-
-
-def _all_labels(analysis: Analysis) -> set[Dimension]:
-    return {size for spec in analysis.graph.inputs.values() for size in spec.shape or ()} - {None}
+def _all_labels(graph: Graph) -> set[Dimension]:
+    return {size for spec in graph.inputs.values() for size in spec.shape or ()} - {None}
 
 
 def _open_axes(spec: TensorSpec, *, besides: set[Dimension]) -> list[int]:
@@ -70,10 +65,9 @@ def _open_axes(spec: TensorSpec, *, besides: set[Dimension]) -> list[int]:
     return [axis for axis, size in sizes if not isinstance(size, int) and size not in besides]
 
 
-def _outputs_from(analysis: Analysis, inputs: Iterable[str]) -> list[TensorSpec]:
-    """The outputs that are computed from these inputs."""
+def _is_computed_from(outline: Outline, output: str, inputs: Iterable[str]) -> bool:
     reached = set(inputs)
-    for node in analysis.nodes:
-        if not reached.isdisjoint(analysis.reads(node)):
-            reached.update(value.name for value in node.outputs if value.name)
-    return [spec for name, spec in analysis.graph.outputs.items() if name in reached]
+    for node in outline.nodes:
+        if not reached.isdisjoint(node.reads):
+            reached.update(filter(None, node.outputs))
+    return output in reached

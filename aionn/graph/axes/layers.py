@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-from aionn.graph.axes.contents import ANYTHING, ORDINARY, Content
+from aionn.graph.axes.arithmetic import leak
+from aionn.graph.axes.contents import ANYTHING, ORDINARY, ZERO, Content
 from aionn.graph.axes.layout import reshaped, size_of
-from aionn.graph.axes.rules import Refusal
-from aionn.graph.axes.sizes import ONE, product
+from aionn.graph.axes.rules import Refusal, Unrunnable
+from aionn.graph.axes.sizes import FOLLOWED, ONE, Size, product
 from aionn.graph.axes.step import (
     Cell,
     Operand,
@@ -19,10 +20,10 @@ from aionn.graph.axes.step import (
     from_the_right,
     without,
 )
-from aionn.graph.axes.values import Unknown, Value
+from aionn.graph.axes.values import SOME_POSITION, Unknown, Value, Zone
 
 _PER_SAMPLE = """
-AveragePool Conv ConvInteger ConvTranspose DepthToSpace GlobalAveragePool GlobalLpPool GlobalMaxPool
+AveragePool ConvInteger ConvTranspose DepthToSpace GlobalAveragePool GlobalLpPool GlobalMaxPool
 GroupNormalization InstanceNormalization LRN LpPool MaxPool QLinearConv SpaceToDepth com.microsoft.FusedConv
 com.microsoft.QLinearAveragePool com.microsoft.QLinearGlobalAveragePool
 """
@@ -51,6 +52,48 @@ def _per_sample(step: Step) -> list[Value]:
     return [step.combine(operands, range(operands[0][0].rank), _layer_content(step))]
 
 
+def _conv(step: Step) -> list[Value]:
+    """Padding of zeros is what a lone call's own edge holds, and a causal kernel never reaches it."""
+    data, weights = step.data(0), step.given(1)
+    if weights is None or weights.shape is None or weights.differs:
+        return _per_sample(step)
+    if weights.rank != data.rank:
+        raise Unrunnable
+    labels: list[int | None] = [0, *[None] * (data.rank - 1)]
+    crossed, looks_ahead = None, False
+    for axis in data.followed_axes:
+        if axis < 2 or (reach := _reach(step, weights, axis)) is None:
+            continue
+        if reach != (0, 0):
+            if crossed is not None or data.sizes[axis] != FOLLOWED:
+                raise step.crossing()
+            crossed, looks_ahead = step.crosses(data, [axis]), reach[1] > 0
+        labels[axis] = axis
+
+    def content(cell: Cell) -> Content:
+        if looks_ahead and cell.is_real and cell.along(Zone.PADDING) != [ZERO]:
+            raise leak()
+        return computed(cell)
+
+    return [
+        step.combine(
+            [(data, labels)], range(data.rank), content, crossed=crossed, sizes={1: weights.sizes[0]}
+        )
+    ]
+
+
+def _reach(step: Step, weights: Value, axis: int) -> tuple[int, int] | None:
+    """How far a Conv's kernel reaches back and ahead. None unless it gives one result for each position."""
+    count, at = weights.rank - 2, axis - 2
+    if (kernel := weights.sizes[axis].number) is None or step.attribute("strides", [1] * count)[at] != 1:
+        return None
+    span = (kernel - 1) * step.attribute("dilations", [1] * count)[at]
+    if step.attribute("auto_pad", "").startswith("SAME"):
+        return span, span
+    back, ahead = step.attribute("pads", [0] * 2 * count)[at::count]
+    return (back, ahead) if back + ahead == span else None
+
+
 def _along(
     axes: Callable[[Step, Value], Iterable[int]], content: Callable[[Cell], Content] = computed
 ) -> Rule:
@@ -71,7 +114,10 @@ def _batch_norm_axes(step: Step, data: Value) -> Iterable[int]:
         or len(step.wanted) > 1
         or (step.opset < 7 and not step.attribute("is_test"))
     ):
-        raise Refusal("is in training mode, and so uses the statistics of the whole batch")
+        raise Refusal(
+            "is in training mode, and so uses the statistics of the whole batch",
+            advice="Export the model in evaluation mode.",
+        )
     if data.rank == 1:
         return []
     return [1] if step.attribute("spatial", 1) else range(1, data.rank)
@@ -141,12 +187,14 @@ def _resize(step: Step) -> list[Value]:
     # Along an axis that keeps its size, a runtime still adds the neighbours times 0, and so their NaNs.
     interpolated = range(data.rank > 3, data.rank) if step.attribute("mode", "nearest") != "nearest" else ()
     if any(axis in interpolated for axis in data.followed_axes):
-        raise Refusal(f"may carry a NaN or an infinity along {step.subject.axis}", certain=False)
+        step.doubt = Refusal(f"may carry a NaN or an infinity along {step.subject.axis}", certain=False)
     return [result]
 
 
 def _recurrent(step: Step) -> list[Value]:
     data, is_batch_first = step.data(0), step.attribute("layout")
+    if data.rank != 3:
+        raise Unrunnable
     labels = ["batch", "time", None] if is_batch_first else ["time", "batch", None]
     state = ["batch", "way", "hidden"] if is_batch_first else ["way", "batch", "hidden"]
     steps = ["batch", "time", "way", "hidden"] if is_batch_first else ["time", "way", "batch", "hidden"]
@@ -158,13 +206,28 @@ def _recurrent(step: Step) -> list[Value]:
     ]
     crossed = None
     if step.crosses(data, [time := labels.index("time")]) is not None:
-        # Only going forwards do the real steps come before the padding, and the last state is after it.
-        is_forward = step.attribute("direction", "forward") == "forward"
-        if not is_forward or any(step.wanted[1:]) or step.given(4) or data.sizes[time].outer:
+        is_stopped = _stops_at_the_padding(step)
+        # Otherwise the real steps come before the padding only going forwards, and the last state after it.
+        is_forward = step.attribute("direction", "forward") == "forward" and not step.given(4)
+        if data.sizes[time].outer or not (is_stopped or (is_forward and not any(step.wanted[1:]))):
             raise step.crossing()
         crossed = "time"
-    result = step.combine(operands, steps, crossed=crossed)
-    return [result] if crossed else [result, *[step.combine(operands, state)] * 2]
+    ways = {"way": Size(2 if step.attribute("direction") == "bidirectional" else 1)}
+    sizes = ways | ({"hidden": Size(hidden)} if (hidden := step.attribute("hidden_size")) else {})
+    last = step.combine(operands, state, crossed=crossed, sizes=sizes)
+    return [step.combine(operands, steps, crossed=crossed, sizes=sizes), last, last]
+
+
+def _stops_at_the_padding(step: Step) -> bool:
+    """Whether a recurrent layer is given each row's length, and that is known to be within the real one."""
+    lengths = step.given(4)
+    if lengths is None or len(lengths.indices) != 1:
+        return False
+    (index,) = lengths.indices
+    if index.along != SOME_POSITION or index.stride != ONE or index.differs or index.shift not in (0, 1):
+        return False
+    step.notes.masks.update(dict.fromkeys(index.masks))
+    return True
 
 
 def _last_axis(step: Step) -> list[Value]:
@@ -219,6 +282,7 @@ RULES: dict[str, Rule] = {
     **for_ops(_in_ml(_CLASSIFIERS), _tabular(1, 2)),
     **for_ops(_in_ml("Imputer Scaler"), _along(lambda _, data: range(data.rank > 1, data.rank))),
     "BatchNormalization": _along(_batch_norm_axes),
+    "Conv": _conv,
     "Hardmax": _along(_hardmax_axes),
     "LpNormalization": _along(lambda step, _: [step.attribute("axis", -1)], _dividing),
     "MeanVarianceNormalization": _along(

@@ -1,13 +1,14 @@
-"""Rules for the ops that make, reshape, pick from and join tensors."""
+"""Rules for the ops that make, reshape, cut and join tensors."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from aionn.graph.axes.contents import ORDINARY, ZERO, Content, join, spanning
+from aionn.graph.axes.contents import NOT_NEGATIVE, ORDINARY, UNIT, ZERO, Content, join, spanning
+from aionn.graph.axes.indices import compare_positions, counting_to
 from aionn.graph.axes.rules import Refusal
-from aionn.graph.axes.sizes import FOLLOWED, ONE, Size, product
+from aionn.graph.axes.sizes import FOLLOWED, ONE, Size, added, constant, negated, product
 from aionn.graph.axes.step import (
     Cell,
     Operand,
@@ -20,7 +21,8 @@ from aionn.graph.axes.step import (
     moved,
     without,
 )
-from aionn.graph.axes.values import Element, Unknown, Value, Zone, varies
+from aionn.graph.axes.values import Element, Index, Unknown, Value, Zone, varies
+from aionn.graph.formula import slice_range
 
 _ENDLESS = 2**31 - 1
 
@@ -75,7 +77,7 @@ def _reshape(step: Step) -> list[Value]:
         rest = total.over(others)
         if rest is None and total.degree > others.degree:
             certain = not others.symbols and len(total.symbols) == total.degree
-            raise Refusal(f"may cut across {step.subject.axis}", certain=certain)
+            raise step.cutting(certain=certain)
         shape[wanted.index(-1)] = rest or step.symbols.fresh()
     return [reshaped(step, data, shape)]
 
@@ -91,7 +93,10 @@ def reshaped(step: Step, data: Value, shape: Sequence[Size]) -> Value:
     sizes, shape = _unclipped(step, data), list(shape)
     targets = [axis for axis, size in enumerate(shape) if size.is_followed]
     if product(shape).degree < len(data.followed_axes):
-        raise Refusal(f"has a shape that fixes {step.subject.size}")
+        raise Refusal(
+            f"has a shape that fixes {step.subject.size}",
+            advice=f"Export the model again, with {step.subject.size} marked as dynamic.",
+        )
     if len(targets) != len(data.followed_axes) or any(size.degree > 1 for size in shape):
         raise step.crossing()
     for source, target in zip(data.followed_axes, targets, strict=True):
@@ -99,7 +104,7 @@ def reshaped(step: Step, data: Value, shape: Sequence[Size]) -> Value:
         outer = before.over(product(shape[:target]))
         if outer is None or outer.is_followed or shape[target].over(product([outer, FOLLOWED])) is None:
             certain = all(len(size.symbols) == size.degree for size in (*sizes, *shape))
-            raise Refusal(f"may cut across {step.subject.axis}", certain=certain)
+            raise step.cutting(certain=certain)
         shape[target] = replace(shape[target], outer=None if outer == ONE else outer)
     return Value(tuple(shape), data.contents)
 
@@ -112,29 +117,39 @@ def _expand(step: Step) -> list[Value]:
 
 def _constant_of_shape(step: Step) -> list[Value]:
     tensor = step.attribute("value")
-    content = ZERO if tensor is None else spanning(tensor.numpy().flat)
+    content = ZERO if tensor is None else spanning(step.outline.array(tensor).flat)
     return [step.make([size_of(step, element) for element in step.elements(0)], lambda _: content)]
 
 
 def _range(step: Step) -> list[Value]:
     (start,), (end,), (stride,) = (step.elements(index) for index in range(3))
-    if isinstance(end, Size) and (start, stride) == (0, 1) and (step.subject.is_padding or not varies(end)):
-        # A multiple of the length counts like the length merged with an axis after it.
-        return [step.make([end], lambda _: ORDINARY)]
+    if (start, stride) == (0, 1) and (isinstance(end, Size) or (isinstance(end, int) and end > 0)):
+        size = size_of(step, end)
+        numbers = step.make([size], lambda _: NOT_NEGATIVE)
+        if step.dtype is not None and step.dtype.kind == "i":
+            return [replace(numbers, indices=(counting_to(step, size),))]
+        if step.subject.is_padding or not size.is_followed:
+            return [numbers]
     if any(map(varies, (start, end, stride))):
         raise step.counting()
-    return [step.make([step.symbols.fresh()], lambda _: ORDINARY)]
+    if stride != 1 or not isinstance(start, int | Size) or not isinstance(end, int | Size):
+        return [step.make([step.symbols.fresh()], lambda _: ORDINARY)]
+    first, last = (step.symbols.as_sum(size_of(step, bound)) for bound in (start, end))
+    size = step.symbols.as_size(added(last, negated(first))) or step.symbols.fresh()
+    index = Index(low=first, high=added(last, constant(-1)))
+    return [replace(step.make([size], lambda _: ORDINARY), indices=(index,))]
 
 
 def _tile(step: Step) -> list[Value]:
+    """Repeats go before what they repeat, so as many as there are rows give each row a whole copy."""
     data = step.data(0)
     repeats = [size_of(step, element) for element in step.elements(1)]
     sizes = {}
     for axis, (size, count) in enumerate(zip(data.sizes, repeats, strict=True)):
-        if count.is_followed and size != ONE:
-            raise step.counting()
         if count != ONE and not size.clipped:
             sizes[axis] = product([size, count])
+        elif count.is_followed:
+            raise step.unreadable()
     labels = without(data, (axis for axis, count in enumerate(repeats) if count != ONE))
     return [step.combine([(data, labels)], range(data.rank), moved, sizes=sizes)]
 
@@ -144,13 +159,23 @@ def _concat(step: Step) -> list[Value]:
     if len(parts) == 1:
         return parts
     operands = [(part, without(part, [axis])) for part in parts]
-    return [step.combine(operands, range(parts[0].rank), moved)]
+    axis = axis_of(parts[0], axis)
+    total = step.symbols.sum_of(part.sizes[axis] for part in parts)
+    return [step.combine(operands, range(parts[0].rank), moved, sizes={axis: total})]
 
 
 def _split(step: Step) -> list[Value]:
     data = step.data(0)
-    operand = data, without(data, [step.attribute("axis", 0)])
-    return [step.combine([operand], range(data.rank), moved) for _ in step.wanted]
+    axis, count = axis_of(data, step.attribute("axis", 0)), len(step.wanted)
+    parts = step.elements(1) if step.given(1) else step.attribute("split")
+    if parts is None:
+        parts = [data.sizes[axis].over(Size(count)) or Unknown.STEADY] * count
+    if any(map(varies, parts)):
+        raise step.crossing()
+    operands = [(data, without(data, [axis]))]
+    return [
+        step.combine(operands, range(data.rank), moved, sizes={axis: size_of(step, part)}) for part in parts
+    ]
 
 
 def _slice(step: Step) -> list[Value]:
@@ -171,7 +196,7 @@ def _slice_axis(step: Step, data: Value, axis: int, start: Element, end: Element
     if is_prefix and (end == size.bare or (isinstance(end, int) and end >= _ENDLESS)):
         return data
     if is_prefix and end == 1 and size.is_followed:
-        return _first_position(step, data, axis, [ONE])
+        return _first_position(step, data, axis)
     sizes = {}
     # A table of one entry is left out: its slice would be broadcast, and so hide that it is too short.
     is_table = is_prefix and (size.number or 0) > 1
@@ -179,35 +204,25 @@ def _slice_axis(step: Step, data: Value, axis: int, start: Element, end: Element
         sizes[axis] = replace(end, clipped=True)
     elif any(map(varies, (start, end, stride))) and not size.is_followed:
         raise step.counting()
+    elif (
+        size.number is not None
+        and isinstance(start, int)
+        and isinstance(end, int)
+        and isinstance(stride, int)
+    ):
+        sizes[axis] = Size(len(slice_range(size.factor, start, end, stride)))
+    elif size.is_followed and Unknown.STEADY in (start, end, stride):
+        raise step.unreadable()
     return step.combine([(data, without(data, [axis]))], range(data.rank), moved, sizes=sizes)
 
 
-def _first_position(step: Step, data: Value, axis: int, sizes: Sequence[Size]) -> Value:
+def _first_position(step: Step, data: Value, axis: int) -> Value:
     step.crosses(data, [axis])
-    new = {f"new{at}": size for at, size in enumerate(sizes)}
-    output = [*range(axis), *new, *range(axis + 1, data.rank)]
+    output = [*range(axis), "first", *range(axis + 1, data.rank)]
     operands = [(data, range(data.rank))]
-    return step.combine(operands, output, lambda cell: cell.along(Zone.REAL)[0], crossed=axis, sizes=new)
-
-
-def _gather(step: Step) -> list[Value]:
-    data, indices = step.data(0), step.data(1)
-    axis = axis_of(data, step.attribute("axis", 0))
-    if axis in data.followed_axes and indices.elements is not None and set(indices.elements.flat) == {0}:
-        return [_first_position(step, data, axis, indices.sizes)]
-    picked: list[Hashable] = [f"index{at}" for at in range(indices.rank)]
-    output = [*range(axis), *picked, *range(axis + 1, data.rank)]
-    return [step.combine([(data, without(data, [axis])), (indices, picked)], output, first_moved)]
-
-
-def _gather_elements(step: Step) -> list[Value]:
-    data, indices = step.data(0), step.data(1)
-    operands = [(indices, range(indices.rank)), (data, without(data, [step.attribute("axis", 0)]))]
-    result = step.combine(operands, range(indices.rank), lambda cell: cell.contents()[1])
-    # The data may be larger than the indices, and then a call's part of it starts at another place.
-    if any(data.sizes[axis].bare != indices.sizes[axis].bare for axis in data.followed_axes):
-        raise Refusal(f"has data and indices that may differ along {step.subject.axis}", certain=False)
-    return [result]
+    return step.combine(
+        operands, output, lambda cell: cell.along(Zone.REAL)[0], crossed=axis, sizes={"first": ONE}
+    )
 
 
 def _one_hot(step: Step) -> list[Value]:
@@ -218,11 +233,14 @@ def _one_hot(step: Step) -> list[Value]:
 
 
 def _pad(step: Step) -> list[Value]:
-    data, pads = step.data(0), step.integers(1, "pads") or []
+    data, pads = step.data(0), step.elements(1) if step.given(1) else step.attribute("pads")
+    if any(map(varies, pads)):
+        raise step.counting()
     axes = step.integers(3) or range(data.rank)
-    changed = [
-        axis for axis, *ends in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True) if any(ends)
-    ]
+    ends = dict(zip(axes, zip(pads[: len(axes)], pads[len(axes) :], strict=True), strict=True))
+    changed = [axis for axis in axes if ends[axis] != (0, 0)]
+    if any(data.sizes[axis].is_followed and Unknown.STEADY in ends[axis] for axis in changed):
+        raise step.unreadable()
     fill = value.content() if (value := step.given(2)) else spanning([step.attribute("value", 0)])
 
     def content(cell: Cell) -> Content:
@@ -243,7 +261,28 @@ def _trilu(step: Step) -> list[Value]:
     # Padding at the end moves no element to the other side of the diagonal, but rows before a call's do.
     keeps_places = step.subject.is_padding and not any(size.outer for size in data.sizes[-2:])
     labels = without(data, [] if keeps_places else [-2, -1])
-    return [step.combine([(data, labels)], range(data.rank), lambda cell: join([moved(cell), ZERO]))]
+    diagonal = step.elements(1)[0] if step.given(1) else 0
+    if varies(diagonal):
+        raise step.counting()
+
+    def content(cell: Cell) -> Content:
+        row, column = cell.zones.get(data.rank - 2), cell.zones.get(data.rank - 1)
+        stays = None
+        if (
+            row is not None
+            and column is not None
+            and isinstance(diagonal, int)
+            and _are_lengths(data.sizes[-2:])
+        ):
+            op = "LessOrEqual" if step.attribute("upper", 1) else "GreaterOrEqual"
+            stays = compare_positions(op, row, column, diagonal)
+        return moved(cell) if stays == UNIT else stays or join([moved(cell), ZERO])
+
+    return [step.combine([(data, labels)], range(data.rank), content)]
+
+
+def _are_lengths(sizes: Sequence[Size]) -> bool:
+    return all(size == FOLLOWED for size in sizes)
 
 
 RULES: dict[str, Rule] = {
@@ -251,8 +290,6 @@ RULES: dict[str, Rule] = {
     "ConstantOfShape": _constant_of_shape,
     "Expand": _expand,
     "Flatten": _flatten,
-    "Gather": _gather,
-    "GatherElements": _gather_elements,
     "OneHot": _one_hot,
     "Pad": _pad,
     "Range": _range,

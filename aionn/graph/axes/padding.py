@@ -2,84 +2,156 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
+from aionn.graph.axes.bounds import largest_safe_input
+from aionn.graph.axes.conditions import Kept, MaskCheck, RangeCheck
 from aionn.graph.axes.contents import ANYTHING, NOT_NEGATIVE, ORDINARY, Content, join, spanning
-from aionn.graph.axes.guess import guess_padding, length_labels, named_masks
+from aionn.graph.axes.guess import guess_padded_axes, length_labels
+from aionn.graph.axes.outline import Outline
+from aionn.graph.axes.proof import Claim, Findings, prove
 from aionn.graph.axes.rules import PadRule, Refusal, RowRule
-from aionn.graph.axes.sizes import FOLLOWED
 from aionn.graph.axes.step import PADDING
-from aionn.graph.axes.values import Region, Value, Zone
-from aionn.graph.axes.walk import Walk
+from aionn.graph.axes.values import Region, Zone
 from aionn.tensors import TensorSpec
 
-if TYPE_CHECKING:
-    from aionn.graph.analysis import Analysis
-
-_MOST_ATTEMPTS = 9
-
-
-class _Mask(NamedTuple):
-    """The assumption that each row of this input has an element with this content."""
-
-    name: str
-    kept: Content
+_MOST_MASKS = 3
+# A call with larger numbers is not padded, because a few products of them may outweigh any mask.
+_LARGEST_FLOAT = 1e6
+_LARGEST_INTEGER = 2**31
 
 
-def follow_padding(analysis: Analysis, rows: RowRule, fills: Mapping[str, Any]) -> PadRule:
+@dataclass(frozen=True)
+class Attempt:
+    """A choice of what to pad with what, the assumption about the mask that got furthest, and how far."""
+
+    axes: Mapping[str, int]
+    fills: Mapping[str, Any]
+    mask: MaskCheck | None
+    found: Findings
+
+    @property
+    def progress(self) -> float:
+        return np.inf if self.found.refusal is None else self.found.refusal.progress
+
+    @property
+    def pad(self) -> dict[str, Any]:
+        """The fills as a user would write them."""
+        return {name: np.asarray(fill).item() for name, fill in self.fills.items()}
+
+
+def follow_padding(outline: Outline, rows: RowRule, fills: Mapping[str, Any]) -> PadRule:
     """Prove that padding the inputs in `fills` with those values, then trimming, changes no answer. Blocks.
 
-    The proof is for lengths of at least 1, and for data that gives finite numbers throughout, with scores
-    that are small beside the -10,000 or less that a mask adds to them.
+    The proof is for lengths of at least 1. By naming the fills, the user vouches that the model's mask is
+    large beside its scores, where `bounds` cannot show that.
     """
     if rows.refusal is not None and rows.certain:
-        return PadRule(rows.refusal)
+        return PadRule(rows.refusal, advice=rows.advice)
     try:
-        axes = _input_axes(analysis, rows, fills)
+        axes = _input_axes(outline, rows, fills)
     except Refusal as refusal:
-        return PadRule(refusal.reason)
-    padding = {name: _fill_content(analysis.graph.inputs[name], fill) for name, fill in fills.items()}
-    failures: list[tuple[int, Refusal]] = []
-    masks = list(itertools.islice(_masks(analysis, axes, padding), _MOST_ATTEMPTS))
-    for mask in [None, *masks]:
-        walk = Walk(analysis, PADDING)
-        try:
-            output_axes = walk.run(_inputs(walk, analysis, rows, axes, padding, mask))
-        except Refusal as refusal:
-            failures.append((walk.nodes_passed, refusal))
-        except Exception as error:  # a model that cannot be followed must still load
-            failures.append((0, Refusal(f"The padding could not be followed: {error!r}.", certain=False)))
-        else:
-            values = {mask.name: mask.kept.low} if mask and mask.kept.value is not None else {}
-            return PadRule(
-                rows.refusal, rows.certain, axes, output_axes, (mask.name,) if mask else (), values
-            )
-    _, furthest = max(failures, key=lambda failure: failure[0])
-    if furthest.certain:
-        return PadRule(furthest.reason)
-    return guess_padding(analysis, furthest.reason, rows, axes)
+        return PadRule(refusal.reason, advice=refusal.advice)
+    names = list(dict.fromkeys([*named_masks(axes), *axes]))[:_MOST_MASKS]
+    attempts = []
+    for name in [None, *names]:
+        attempts.append(attempt_padding(outline, rows, axes, fills, name))
+        if (failure := attempts[-1].found.refusal) is None or not failure.needs_mask:
+            break
+    return rule_of(outline, rows, max(attempts, key=lambda attempt: attempt.progress), vouched=True)
 
 
-def _input_axes(analysis: Analysis, rows: RowRule, fills: Mapping[str, Any]) -> dict[str, int]:
-    specs, axes = analysis.graph.inputs, {}
+def attempt_padding(
+    outline: Outline, rows: RowRule, axes: Mapping[str, int], fills: Mapping[str, Any], mask: str | None
+) -> Attempt:
+    """Assume as little of the input `mask` as will do."""
+    specs = outline.graph.inputs
+    padding = {name: _fill_content(specs[name], fill) for name, fill in fills.items()}
+    checks: list[MaskCheck | None] = []
+    if mask is not None:
+        checks += _mask_checks(specs[mask], rows, axes[mask], padding[mask], len(axes) > 1)
+    attempts = []
+    for check in checks or [None]:
+        contents = {
+            name: _contents(specs[name], padding[name], check if name == mask else None) for name in axes
+        }
+        subject = PADDING._replace(kept=check and check.kept)
+        found = prove(outline, Claim(subject, axes, rows.input_axes, contents), rows.effort)
+        attempts.append(Attempt(axes, fills, check, found))
+        if found.refusal is None or not found.refusal.needs_mask:
+            break
+    # Of those that get equally far, the last assumes most, so its refusal is the one that stands.
+    return max(reversed(attempts), key=lambda attempt: attempt.progress)
+
+
+def rule_of(outline: Outline, rows: RowRule, attempt: Attempt, *, vouched: bool) -> PadRule:
+    found, refusal = attempt.found, attempt.found.refusal
+    if refusal is not None and refusal.certain:
+        return PadRule(refusal.reason, advice=refusal.advice)
+    output_axes = dict(found.output_axes)
+    try:
+        for name in outline.graph.outputs.keys() - output_axes.keys():
+            output_axes[name] = guess_padded_axes(outline, rows, attempt.axes, name)
+    except Refusal as unknown:
+        return PadRule(f"{refusal and refusal.reason} {unknown.reason}", advice=unknown.advice)
+    masks = [attempt.mask] if attempt.mask is not None else []
+    if refusal is not None and not masks:
+        masks = [
+            MaskCheck(n, attempt.axes[n], Kept.SOME, attempt.fills[n], None)
+            for n in named_masks(attempt.axes)
+        ]
+    reason = rows.refusal if refusal is None else refusal.reason
+    rule = PadRule(reason, reason is None, attempt.axes, output_axes, attempt.fills)
+    limit, weak = largest_safe_input(outline, found.walks, [mask.name for mask in masks], _LARGEST_FLOAT)
+    if weak is not None and not vouched and reason is None:
+        reason = f"{weak.title} has the padding masked with a number that its input may outweigh."
+        return PadRule(
+            reason,
+            advice=f"If the model is known to work on padded batches, pass Batching(pad={attempt.pad}).",
+        )
+    ranges = _ranges(outline, attempt.fills, limit)
+    return replace(rule, checks=(*masks, *found.values, *found.sizes, *ranges))
+
+
+def named_masks(names: Iterable[str]) -> list[str]:
+    return [name for name in names if "mask" in name.lower()]
+
+
+def length_axis(spec: TensorSpec, rows: RowRule) -> int | None:
+    """The axis to pad: the first of varying size, besides that of the rows."""
+    sizes = enumerate(spec.shape or ())
+    return next(
+        (at for at, size in sizes if at != rows.input_axes[spec.name] and not isinstance(size, int)), None
+    )
+
+
+def _input_axes(outline: Outline, rows: RowRule, fills: Mapping[str, Any]) -> dict[str, int]:
+    specs, axes = outline.graph.inputs, {}
     for name in fills:
-        if name not in rows.inputs:
-            raise Refusal(f"The input {name!r} is shared by the calls in a batch, so it cannot be padded.")
-        dynamic = [at for at, size in enumerate(specs[name].shape or ()) if at and not isinstance(size, int)]
-        if not dynamic:
-            raise Refusal(f"The input {name!r} has no axis of varying size to pad, after its first.")
-        axes[name] = dynamic[0]
-    labels = length_labels(analysis, axes)
+        advice = f"Leave {name!r} out of pad."
+        if name not in rows.input_axes:
+            raise Refusal(
+                f"The input {name!r} is shared by the calls in a batch, so it cannot be padded.",
+                advice=advice,
+            )
+        if (axis := length_axis(specs[name], rows)) is None:
+            raise Refusal(
+                f"The input {name!r} has no axis of varying size to pad, besides its rows.", advice=advice
+            )
+        axes[name] = axis
+    labels = length_labels(outline.graph, rows, axes)
     for name, spec in specs.items():
         found = [at for at, size in enumerate(spec.shape or ()) if size in labels and at != axes.get(name)]
         if found and spec.kind == "tensor" and name in axes:
             raise Refusal(f"The input {name!r} has the length on two axes, and only one can be padded.")
         if found and spec.kind == "tensor":
-            raise Refusal(f"The input {name!r} has the same length as the padded inputs. Add it to them.")
+            raise Refusal(
+                f"The input {name!r} has the same length as the padded inputs.", advice="Add it to them."
+            )
     return axes
 
 
@@ -89,42 +161,42 @@ def _fill_content(spec: TensorSpec, fill: Any) -> Content:
     return spanning([spec.dtype.type(fill)])
 
 
-def _masks(analysis: Analysis, axes: Mapping[str, int], padding: Mapping[str, Content]) -> Iterator[_Mask]:
-    """The assumptions to try, the weaker first."""
-    for name in dict.fromkeys([*named_masks(axes), *axes]):
-        spec, fill = analysis.graph.inputs[name], padding[name]
-        others = [size for axis, size in enumerate(spec.shape or ()) if axis not in (0, axes[name])]
-        if spec.dtype is None or fill.value is None or any(size != 1 for size in others):
-            continue
-        if spec.dtype.kind in "iu":
-            yield _Mask(name, ORDINARY._replace(unlike=fill.value))
-        if fill.value in (0, 1) or fill.is_hugely_negative:
-            yield _Mask(name, spanning([fill.value == 0]))
+def _mask_checks(
+    spec: TensorSpec, rows: RowRule, axis: int, fill: Content, has_company: bool
+) -> Iterator[MaskCheck]:
+    """The assumptions to try, the weaker first. `has_company` says that other inputs are padded too."""
+    others = [
+        size for at, size in enumerate(spec.shape or ()) if at not in (rows.input_axes[spec.name], axis)
+    ]
+    if spec.dtype is None or fill.value is None or any(size != 1 for size in others):
+        return
+    keeps: list[float | None] = [None] if spec.dtype.kind in "iu" else []
+    if fill.value in (0, 1) or fill.is_hugely_negative:
+        keeps.append(float(fill.value == 0))
+    yield from (MaskCheck(spec.name, axis, Kept.SOME, fill.value, value) for value in keeps)
+    # Only of a real mask can it be asked that it be all ones. No call would meet that with its data.
+    if keeps and (spec.dtype.kind == "b" or named_masks([spec.name]) or (has_company and None in keeps)):
+        yield MaskCheck(spec.name, axis, Kept.ALL, fill.value, keeps[-1])
 
 
-def _inputs(
-    walk: Walk,
-    analysis: Analysis,
-    rows: RowRule,
-    axes: Mapping[str, int],
-    padding: Mapping[str, Content],
-    mask: _Mask | None,
-) -> dict[str, Value]:
-    row_count = walk.symbols.fresh()
-    inputs = {}
-    for name, spec in analysis.graph.inputs.items():
-        sizes = {0: row_count} if name in rows.inputs else {}
-        if name not in axes:
-            inputs[name] = walk.input(spec, sizes)
+def _contents(spec: TensorSpec, padding: Content, mask: MaskCheck | None) -> dict[Region, Content]:
+    real = kept = NOT_NEGATIVE if spec.dtype == np.bool_ else ORDINARY
+    if not padding.is_ordinary and spec.dtype is not None and spec.dtype.kind == "f":
+        real = kept = join([real, padding])  # real data may be as extreme as its fill
+    if mask is not None:
+        kept = ORDINARY._replace(unlike=mask.hides) if mask.keeps is None else spanning([mask.keeps])
+        real = kept if mask.kept is Kept.ALL else real
+    return {(Zone.REAL,): real, (Zone.KEPT,): kept, (Zone.PADDING,): padding}
+
+
+def _ranges(
+    outline: Outline, fills: Mapping[str, Any], limits: Mapping[str | None, float]
+) -> Iterator[RangeCheck]:
+    """`limits` has one for some inputs by name, and under None that of the other floats."""
+    for name, spec in outline.graph.inputs.items():
+        if spec.kind != "tensor" or spec.dtype is None or spec.dtype.kind in "bOc":
             continue
-        real = NOT_NEGATIVE if spec.dtype == np.bool_ else ORDINARY
-        if not padding[name].is_ordinary and spec.dtype is not None and spec.dtype.kind == "f":
-            real = join([real, padding[name]])  # real data may be as extreme as its fill
-        kept = mask.kept if mask and mask.name == name else real
-        contents: dict[Region, Content] = {
-            (Zone.REAL,): real,
-            (Zone.KEPT,): kept,
-            (Zone.PADDING,): padding[name],
-        }
-        inputs[name] = Value(walk.input(spec, {**sizes, axes[name]: FOLLOWED}).shape, contents)
-    return inputs
+        is_whole = spec.dtype.kind in "iu"
+        limit = limits.get(name, _LARGEST_INTEGER if is_whole else limits[None])
+        fill = float(fills.get(name, 0))
+        yield RangeCheck(name, min(-limit, fill), max(limit, fill))

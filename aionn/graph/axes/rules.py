@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
+
+from aionn.graph.axes.conditions import InputAxis, MaskCheck, RangeCheck, SizeCheck
+from aionn.graph.axes.sizes import Effort
 
 
 @dataclass(frozen=True)
@@ -13,14 +17,22 @@ class RowRule:
     Attributes:
         refusal: Why calls cannot share a run. None proves that they can.
         certain: False if the refusal only says that it cannot be told. The other fields are then a guess.
-        inputs: The inputs to concatenate on axis 0. Any other must be equal in all the calls.
+        input_axes: The axis to join each of these inputs on. Any other must be equal in all the calls.
         output_axes: The axis of the rows in each output, or None if every call gets the whole output.
+        sizes: What a call's shapes must meet.
+        values: What a call's numbers must meet.
+        advice: What the user can do about a certain refusal, if there is something particular.
+        effort: How much the proof had to know about sizes.
     """
 
     refusal: str | None = None
     certain: bool = True
-    inputs: tuple[str, ...] = ()
+    input_axes: Mapping[str, int] = field(default_factory=dict)
     output_axes: Mapping[str, int | None] = field(default_factory=dict)
+    sizes: tuple[SizeCheck, ...] = ()
+    values: tuple[MaskCheck | SizeCheck, ...] = ()
+    advice: str | None = None
+    effort: Effort = field(default=Effort(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -32,22 +44,53 @@ class PadRule:
         certain: False if the refusal only says that it cannot be told. The other fields are then a guess.
         input_axes: The axis to pad in each input. They all have the same length in a call.
         output_axes: The axes of each output to trim to the call's own length.
-        masks: The proof needs each row of these inputs to have an element that differs from the fill.
-        mask_values: For a mask that the model does arithmetic on, the value that this element must have.
+        fills: The value to pad each input with.
+        checks: What a call must meet to be padded.
+        advice: What the user can do about the refusal, if there is something particular.
     """
 
     refusal: str | None = None
     certain: bool = True
     input_axes: Mapping[str, int] = field(default_factory=dict)
     output_axes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    masks: tuple[str, ...] = ()
-    mask_values: Mapping[str, float] = field(default_factory=dict)
+    fills: Mapping[str, Any] = field(default_factory=dict)
+    checks: tuple[MaskCheck | RangeCheck | SizeCheck, ...] = ()
+    advice: str | None = None
 
 
 class Refusal(Exception):
-    """Ends a proof. Raised for a node, `reason` goes on from the node's name."""
+    """Why a proof fails. Raised for a node, `reason` goes on from the node's name.
 
-    def __init__(self, reason: str, *, certain: bool = True) -> None:
+    Attributes:
+        certain: It is disproved, and not merely unproved.
+        needs_sizes: Knowing more about the sizes of other axes may settle it.
+        needs_mask: Assuming more about the mask may settle it.
+        lines_up: The followed axis meets these, so following them as well may settle it.
+        progress: How many nodes had passed.
+    """
+
+    def __init__(
+        self,
+        reason: str,
+        *,
+        certain: bool = True,
+        advice: str | None = None,
+        needs_sizes: bool = False,
+        needs_mask: bool = False,
+        lines_up: tuple[InputAxis, ...] = (),
+    ) -> None:
         super().__init__(reason)
         self.reason = reason
-        self.certain = certain
+        self.certain = certain and not needs_sizes
+        self.advice = advice
+        self.needs_sizes = needs_sizes
+        self.needs_mask = needs_mask
+        self.lines_up = lines_up
+        self.progress = 0
+
+
+class Unrunnable(Refusal):
+    """A node fails whatever the followed size is, so a branch that holds it gives no answer to change."""
+
+    def __init__(self) -> None:
+        super().__init__("has an input of the wrong rank", certain=False)

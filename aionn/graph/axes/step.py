@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from aionn.graph.axes.conditions import Kept, MaskCheck
 from aionn.graph.axes.contents import Content, join, mixed
+from aionn.graph.axes.outline import Node, Outline
 from aionn.graph.axes.rules import Refusal
 from aionn.graph.axes.sizes import ONE, Size, Symbols
 from aionn.graph.axes.values import Element, Region, Value, Zone, filled
-
-if TYPE_CHECKING:
-    import onnx_ir as ir
 
 # As in Einsum, axes with the same label line up. An axis whose label the output lacks is used up.
 Labels: TypeAlias = Sequence[Hashable]
@@ -22,20 +21,38 @@ Operand: TypeAlias = tuple[Value, Labels]
 
 
 class Subject(NamedTuple):
-    """What is followed, and the words for it."""
+    """What is followed, and the words for it. `kept` is what is assumed of the mask."""
 
     is_padding: bool
     axis: str
     size: str
     most_axes: int
+    kept: Kept | None = None
 
 
 ROWS = Subject(False, "the rows", "the number of rows", 1)
 PADDING = Subject(True, "the padded axis", "the length", 3)
 
 
-@dataclass(frozen=True)
-class Cell:
+@dataclass
+class Notes:
+    """What the rules note on the way, beside their outputs.
+
+    Attributes:
+        doubt: The first thing that could not be told.
+        masks: What each call's masks must meet.
+        margins: Nodes that ignore the padding only while their input is far smaller than this.
+        crossed: Whether any node works across the padded axis.
+    """
+
+    symbols: Symbols = field(default_factory=Symbols)
+    doubt: Refusal | None = None
+    masks: dict[MaskCheck, None] = field(default_factory=dict)
+    margins: dict[Node, float] = field(default_factory=dict)
+    crossed: bool = False
+
+
+class Cell(NamedTuple):
     """One region of an output, and what the operands hold where it is computed from."""
 
     operands: Sequence[Operand]
@@ -48,11 +65,22 @@ class Cell:
 
     def along(self, zone: Zone) -> list[Content]:
         """What each operand holds in this zone of the axis that the op works across."""
-        zones = {**self.zones, self.crossed: zone}
+        zones = self.zones if self.crossed is None else {**self.zones, self.crossed: zone}
         return [
-            value.content(tuple(zones[labels[axis]] for axis in value.followed_axes))
+            value.content(tuple([zones[labels[axis]] for axis in value.followed_axes]))
             for value, labels in self.operands
         ]
+
+    def kept(self, subject: Subject) -> list[Content]:
+        """What each operand holds at one real position of that axis, chosen to be the least hidden.
+
+        If no real position is hidden, any can play `KEPT`, so a real query may choose its own. That is the
+        only key that a causal mask or a sliding window is sure to show it.
+        """
+        others = [label for label in self.zones if label != self.crossed]
+        if subject.kept is Kept.ALL and len(others) == 1 and self.zones[others[0]] is Zone.REAL:
+            return self._replace(zones={others[0]: Zone.KEPT}).along(Zone.KEPT)
+        return self.along(Zone.KEPT)
 
     def contents(self) -> list[Content]:
         if self.crossed is None:
@@ -73,40 +101,41 @@ def computed(cell: Cell) -> Content:
 
 
 class Step:
-    """The proof ends if the rule does not claim each input that differs between the runs."""
+    """The proof ends if the rule does not claim each input that differs between the runs.
+
+    Attributes:
+        as_data: The inputs whose numbers go into the outputs.
+        doubt: What the rule could not tell, although it knows the outputs' shapes.
+    """
 
     def __init__(
-        self,
-        node: ir.Node,
-        inputs: Sequence[Value | None],
-        wanted: Sequence[bool],
-        dtype: np.dtype[Any] | None,
-        subject: Subject,
-        symbols: Symbols,
+        self, node: Node, inputs: Sequence[Value | None], outline: Outline, subject: Subject, notes: Notes
     ) -> None:
-        self.op = node.op_type
-        self.opset = node.version or 1
+        self.node = node
+        self.op = node.op
+        self.opset = node.version
         self.inputs = inputs
-        self.wanted = wanted
-        self.dtype = dtype
+        self.wanted = [name in outline.wanted for name in node.outputs]
+        self.dtype = outline.dtypes.get(node.outputs[0])
+        self.outline = outline
         self.subject = subject
-        self.symbols = symbols
-        self._node = node
+        self.notes = notes
+        self.symbols = notes.symbols
+        self.as_data: list[Value] = []
+        self.doubt: Refusal | None = None
         self._claimed: set[int] = set()
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        attribute = self._node.attributes.get(name)
-        return default if attribute is None else attribute.value
+        return self.node.attributes.get(name, default)
 
     def has_attributes_besides(self, *names: str) -> bool:
         """Whether any other attribute is set to something other than 0."""
-        return any(attribute.value for name, attribute in self._node.attributes.items() if name not in names)
+        return any(value for name, value in self.node.attributes.items() if name not in names)
 
     def dtype_of(self, index: int) -> np.dtype[Any]:
-        value = self._node.inputs[index]
-        if value is None or value.dtype is None:
+        if (dtype := self.outline.dtypes.get(self.node.inputs[index])) is None:
             raise Refusal("has an input of unknown type", certain=False)
-        return value.dtype.numpy()
+        return dtype
 
     def claim(self, index: int) -> None:
         self._claimed.add(index)
@@ -120,17 +149,26 @@ class Step:
         ]
 
     def data(self, index: int) -> Value:
+        """An input whose numbers go into the outputs, but do not decide their shapes."""
+        self.as_data.append(value := self._ranked(index))
+        return value
+
+    def picks(self, index: int) -> Value:
+        """An input of indices. The rule must see to it that those which differ between the runs fit."""
+        return self._ranked(index) if (value := self.given(index)) and value.indices else self.data(index)
+
+    def _ranked(self, index: int) -> Value:
         value = self.given(index)
         if value is None or value.shape is None:
-            raise Refusal("has an input of unknown rank", certain=False)
-        if value.counts:
-            raise self.counting()
+            raise Refusal("has an input of unknown rank", needs_sizes=True)
         self.claim(index)
         return value
 
     def elements(self, index: int) -> list[Element]:
         """The elements of an input that holds sizes."""
         value = self.given(index)
+        if value is not None and value.spoiled:
+            raise self.counting()
         if value is not None and value.followed_axes:
             raise Refusal(f"takes a size or a position from data along {self.subject.axis}")
         if value is None or (elements := value.known_elements()) is None:
@@ -164,7 +202,10 @@ class Step:
         return Refusal(f"works across {self.subject.axis}")
 
     def unreadable(self) -> Refusal:
-        return Refusal("has an argument that is not known before the run", certain=False)
+        return Refusal("has an argument that is not known before the run", needs_sizes=True)
+
+    def cutting(self, *, certain: bool) -> Refusal:
+        return Refusal(f"may cut across {self.subject.axis}", needs_sizes=not certain)
 
     def crosses(self, value: Value, axes: Iterable[int]) -> int | None:
         """Which of `axes` is padded, for an op that may be able to ignore padding. Rows never can be."""
@@ -190,6 +231,7 @@ class Step:
             crossed: A padded label that the op works across. `content` must check that this is harmless.
             sizes: The sizes of new labels, where they are known.
         """
+        self.notes.crossed |= crossed is not None
         columns: dict[Hashable, list[Size]] = {}
         for value, labels in operands:
             for label, size in zip(labels, value.sizes, strict=True):
@@ -210,17 +252,17 @@ class Step:
         return self.make(shape, region_content)
 
     def make(self, shape: Sequence[Size], content: Callable[[Region], Content]) -> Value:
-        if (
-            any(size.degree > 1 for size in shape)
-            or sum(size.degree for size in shape) > self.subject.most_axes
-        ):
+        degrees = [size.degree for size in shape]
+        if max(degrees, default=0) > 1 or sum(degrees) > self.subject.most_axes:
             raise Refusal(f"pairs each position along {self.subject.axis} with every other")
         return filled(shape, content) if self.subject.is_padding else Value(tuple(shape))
 
     def _common(self, column: Sequence[Size], stretch: bool) -> Size:
+        if column.count(column[0]) == len(column):
+            return column[0]
         followed = [size for size in column if size.is_followed]
         if not followed:
-            return self.symbols.broadcast(column) if stretch and len(column) > 1 else column[0]
+            return self.symbols.broadcast(column) if stretch else column[0]
         best = min(followed, key=lambda size: size.clipped)
         for size in column:
             if not size.is_followed and not (stretch and size == ONE):
@@ -228,17 +270,26 @@ class Step:
             # Sizes that differ in other symbols are equal, or else the larger run fails.
             is_other_multiple = size.symbols == best.symbols and size.factor != best.factor
             if size.is_followed and (size.outer != best.outer or is_other_multiple):
-                raise Refusal(f"lines up tensors in which {self.subject.axis} lie differently")
+                outers = [each.outer or ONE for each in (size, best)]
+                raise Refusal(
+                    f"lines up tensors in which {self.subject.axis} lie differently",
+                    needs_sizes=all(outer != ONE for outer in outers)
+                    and any(outer.symbols for outer in outers),
+                )
         return best
 
     def _mismatch(self, size: Size) -> Refusal:
         start = f"lines up {self.subject.axis} with"
         if size.number is not None:
             return Refusal(f"{start} an axis of the fixed size {size.number}")
-        if (name := self.symbols.inputs.get(size)) is None:
-            return Refusal(f"{start} an axis that is not known to match", certain=False)
-        advice = f"; if that is the length, add {name!r} to the padded inputs" * self.subject.is_padding
-        return Refusal(f"{start} another axis, of the input {name!r}{advice}")
+        if not (axes := self.symbols.inputs_behind(size)):
+            return Refusal(f"{start} an axis that is not known to match", needs_sizes=True)
+        name, axis = axes[0]
+        if self.subject.is_padding:
+            advice = f"If that is the length, add {name!r} to the padded inputs."
+        else:
+            advice = f"If that holds the rows, say so with Batching(axes={{{name!r}: {axis}}})."
+        return Refusal(f"{start} axis {axis} of the input {name!r}", advice=advice, lines_up=axes)
 
 
 Rule: TypeAlias = Callable[[Step], Sequence[Value]]
