@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    TypeProto,
+    ValueInfoProto,
+)
 
 from aionn.errors import BadDataError
 from aionn.graph.constants import densify, literal_tensor
@@ -15,8 +25,9 @@ from aionn.graph.flat import FlatGraph, FlatModel, FlatNode, identity
 from aionn.graph.functions import FunctionKey, callee_key, function_key
 from aionn.graph.nesting import GRAPH_ATTRIBUTES, check_depth, graphs_in, nodes_within
 from aionn.graph.opsets import means_the_same, plain_domain, versions
-from aionn.graph.specs import OVERRIDABLE_SINCE, spec_of, type_of, without_shape
+from aionn.graph.specs import OVERRIDABLE_SINCE, numpy_dtype, spec_of, type_of, without_shape
 from aionn.graph.weights import Blobs
+from aionn.tensors import TensorSpec
 
 # For the Identity nodes that we add to a model that uses no standard op itself.
 _FALLBACK_OPSET = 21
@@ -96,7 +107,7 @@ class _Flattener:
     def _declare(self, values: Iterable[ValueInfoProto], names: Mapping[str, str], into: FlatGraph) -> None:
         for value in values:
             if name := names.get(value.name):
-                declared = type_of(without_shape(spec_of(name, value.type)))
+                declared = _without_shape(value.type)
                 if declared.WhichOneof("value") and name not in self.flat.declared:
                     self.flat.declared[name] = declared
                     into.value_info.append(ValueInfoProto(name=name, type=declared))
@@ -199,6 +210,18 @@ class _Names:
             name = f"{wanted}__{self._uses[wanted]}"
         self._uses[name] = 0
         return name
+
+
+def _without_shape(declared: TypeProto) -> TypeProto:
+    # Some exporters declare every value, and nearly all are tensors.
+    if declared.HasField("tensor_type"):
+        return _tensor_type(declared.tensor_type.elem_type)
+    return type_of(without_shape(spec_of("", declared)))
+
+
+@functools.lru_cache(maxsize=64)
+def _tensor_type(element_type: int) -> TypeProto:
+    return type_of(TensorSpec("", numpy_dtype(element_type), None))
 
 
 def _renamed(value: ValueInfoProto, name: str) -> ValueInfoProto:

@@ -10,10 +10,12 @@ from time import perf_counter
 import numpy as np
 
 import aionn
-from tests.benchmarks import crowds, peers, picture
+from tests.benchmarks import crowds, peers, picture, probes
 from tests.benchmarks.crowds import AIONN, BATCHED, CORES
-from tests.benchmarks.harness import Figure, main, medians, quiet, seconds_a_call
+from tests.benchmarks.harness import Figure, in_fresh_process, main, medians, quiet, seconds_a_call
 from tests.support import models
+from tests.zoo import store
+from tests.zoo.catalogue import MINILM_12
 
 CALLERS = 64
 UNBATCHED = (peers.TO_THREAD, peers.RUN_ASYNC)
@@ -49,16 +51,31 @@ async def mlp(quick):
 
 
 async def padded(quick):
-    times = await race(await crowds.minilm(), *((0.02, 1) if quick else (0.6, 5)))
+    times = await race(crowds.minilm(), *((0.02, 1) if quick else (0.6, 5)))
     work = "MiniLM, 5 to 16 tokens, padded, 64 callers"
-    yield rate(work, times, peers.TO_THREAD, at_least=1.5)
+    yield rate(work, times, peers.TO_THREAD, at_least=1.8)
     yield rate(work, times, peers.RUN_ASYNC)
     yield rate(work, times, BATCHED)
 
 
+async def long_texts(quick):
+    times = await race(crowds.minilm(longest=256), *((0.02, 1) if quick else (3, 5)))
+    work = "MiniLM, 5 to 256 tokens, padded, 64 callers"
+    yield rate(work, times, peers.TO_THREAD, at_least=1.1)
+    yield rate(work, times, BATCHED)
+
+
+async def proof(quick):
+    path = store.built(MINILM_12)
+    loads = {batch: partial(in_fresh_process, probes.load_time, path, batch) for batch in (True, False)}
+    times = await medians(loads, 1 if quick else 11)
+    work = "Loading a 12-layer MiniLM with `batch=True`, in a fresh process"
+    yield Figure(work, "ms", times[True], "unbatched", times[False], at_most=1.2)
+
+
 async def alone(quick):
     seconds, rounds = (0.02, 1) if quick else (0.04, 31)
-    for work, unit in [(crowds.mlp(), "µs"), (await crowds.minilm(), "ms")]:
+    for work, unit in [(crowds.mlp(), "µs"), (crowds.minilm(), "ms")]:
         async with aionn.Engine() as engine:
             timers = {}
             for batch in (True, False):
@@ -102,7 +119,7 @@ async def answers_in_time(call, arrivals_a_second, timeout, seconds):
 
 async def overload(quick):
     seconds, rounds = (0.1, 1) if quick else (1.0, 3)
-    path = (await crowds.minilm()).source
+    path = crowds.minilm().source
 
     async def figure(label, call, limited, **target):
         await seconds_a_call(call, 2 * seconds, CALLERS)
@@ -161,16 +178,16 @@ async def saturated_by(call):
 
 async def priority(quick):
     count = 3 if quick else 150
-    path, long_texts = (await crowds.minilm()).source, models.tokens(8, 128)
+    path, bulk_inputs = crowds.minilm().source, models.tokens(8, 128)
     async with await aionn.load(path) as model:
         urgent = partial(model.run, SHORT_TEXT, priority=aionn.Priority.HIGH)
-        bulk = partial(model.run, long_texts, priority=aionn.Priority.LOW)
+        bulk = partial(model.run, bulk_inputs, priority=aionn.Priority.LOW)
         await seconds_a_call(bulk, count / 200, 4 * CORES)
         await quiet()
         unloaded = statistics.median(await latencies(urgent, count))
         async with saturated_by(bulk):
             median, p95 = np.percentile(await latencies(urgent, count), [50, 95])
-    async with saturated_by(crowds.on_threads(path, long_texts)):
+    async with saturated_by(crowds.on_threads(path, bulk_inputs)):
         # A pool of its own, so that the urgent call waits only for a core.
         threaded = statistics.median(await latencies(crowds.on_threads(path, SHORT_TEXT), count))
     work = "A `HIGH` MiniLM call (1 x 16) under `LOW` ones (8 x 128)"
@@ -182,7 +199,7 @@ async def priority(quick):
 async def curves(quick):
     """Draws docs/throughput.svg. Each point of a peer is its best setting for that many callers."""
     panels = {}
-    for work, seconds in [(crowds.mlp(), 0.06), (await crowds.minilm(), 0.15)]:
+    for work, seconds in [(crowds.mlp(), 0.06), (crowds.minilm(), 0.15)]:
         lines = panels[work.name] = {}
         async with crowds.contenders(work) as contenders:
             await crowds.time_a_call(contenders[AIONN], 0.02 if quick else 2.0, CALLERS)
@@ -205,4 +222,4 @@ async def curves(quick):
 
 
 if __name__ == "__main__":
-    main(__doc__, [mlp, padded, alone, overload, priority, curves])
+    main(__doc__, [mlp, padded, long_texts, proof, alone, overload, priority, curves])

@@ -11,6 +11,8 @@ import aionn
 from tests.benchmarks import peers, probes
 from tests.benchmarks.harness import Figure, in_fresh_process, main, medians, quiet, seconds_a_call
 from tests.support import models
+from tests.zoo import store
+from tests.zoo.catalogue import MINILM
 
 AIONN = ("aionn", "defaults")
 ON_A_WORKER = ("aionn", "inline=False")
@@ -20,10 +22,6 @@ TINY_INPUTS = {"x": np.ones((1, 32), np.float32)}
 SHORT_TEXT = models.tokens(1, 16)
 SHORT_TEXT_AS_JSON = {name: value.tolist() for name, value in SHORT_TEXT.items()}
 CORES = aionn.Engine().threads
-
-
-async def minilm_path():
-    return str(await aionn.download(models.MINILM))
 
 
 async def race(calls, seconds, rounds, callers=1):
@@ -60,7 +58,7 @@ async def tiny(quick):
 
 
 async def race_minilm(seconds, rounds, callers):
-    path = await minilm_path()
+    path = store.built(MINILM)
     async with await aionn.load(path) as model:
         calls = peers.calls(path, SHORT_TEXT, CORES, many_callers=callers > 1)
         calls[AIONN] = partial(model, **SHORT_TEXT)
@@ -86,7 +84,7 @@ async def throughput(quick):
 async def cancel(quick):
     rows, tries = (2, 2) if quick else (24, 7)
     inputs = models.tokens(rows, 384)
-    async with await aionn.load(await minilm_path()) as model:
+    async with await aionn.load(store.built(MINILM)) as model:
         whole = min([(await model.run(inputs)).report.total_time for _ in range(2)])
         delays = []
         for share in np.linspace(0.1, 0.7, tries):
@@ -102,7 +100,8 @@ async def cancel(quick):
 
 
 async def stall(quick):
-    path = await minilm_path()
+    # A file with its weights inside, which is what makes reading it in a thread stall the loop.
+    path = str(await aionn.download(models.MINILM))
     seconds, rounds = (0.05, 1) if quick else (0.4, 3)
     contenders = {
         AIONN: partial(in_fresh_process, probes.aionn_stalls, path, SHORT_TEXT_AS_JSON, seconds),
@@ -116,7 +115,7 @@ async def stall(quick):
 
 async def load(quick):
     seconds, rounds = (0.05, 1) if quick else (0.3, 5)
-    arguments = (await minilm_path(), SHORT_TEXT_AS_JSON, seconds)
+    arguments = (store.built(MINILM), SHORT_TEXT_AS_JSON, seconds)
     contenders = {AIONN: partial(in_fresh_process, probes.aionn_footprint, *arguments)}
     for threads in {1, CORES}:
         contenders[threads] = partial(in_fresh_process, probes.bare_footprint, *arguments, threads)

@@ -16,6 +16,8 @@ import aionn
 from tests.benchmarks import peers
 from tests.benchmarks.harness import seconds_a_call
 from tests.support import models
+from tests.zoo import store
+from tests.zoo.catalogue import MINILM
 
 AIONN = ("aionn", "defaults")
 BATCHED = "`batched`"
@@ -29,21 +31,19 @@ class Work:
     name: str
     source: str | bytes
     inputs: list
-    batching: aionn.Batching
     run_together: object
 
 
 def mlp():
     rows = np.random.default_rng(0).standard_normal((64, 1, 512), np.float32)
     source = models.mlp(4, 512).SerializeToString()
-    return Work("MLP", source, [{"x": row} for row in rows], aionn.Batching(), _run_stacked)
+    return Work("MLP", source, [{"x": row} for row in rows], _run_stacked)
 
 
-async def minilm():
-    lengths = np.random.default_rng(0).integers(5, 17, 997)
+def minilm(longest=16):
+    lengths = np.random.default_rng(0).integers(5, longest + 1, 997)
     inputs = [models.tokens(1, length, seed) for seed, length in enumerate(lengths)]
-    batching = aionn.Batching(pad=dict.fromkeys(inputs[0], 0))
-    return Work("MiniLM", str(await aionn.download(models.MINILM)), inputs, batching, _run_padded)
+    return Work("MiniLM", store.built(MINILM), inputs, _run_padded)
 
 
 def _run_stacked(session, calls):
@@ -102,7 +102,7 @@ async def contenders(work):
         )
     with pool:
         async with aionn.Engine() as engine:
-            add(AIONN, (await engine.load(work.source, batch=work.batching)).run)
+            add(AIONN, (await engine.load(work.source, batch=True)).run)
             yield found
 
 

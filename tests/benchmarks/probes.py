@@ -42,6 +42,15 @@ async def bare_footprint(path, inputs, seconds, threads):
     return await _footprint(load, seconds)
 
 
+async def load_time(path, batch):
+    import aionn
+
+    began = perf_counter()
+    model = await aionn.load(path, batch=batch)
+    assert model.batching.padding == batch
+    return perf_counter() - began
+
+
 async def aionn_stalls(path, inputs, seconds):
     import aionn
 

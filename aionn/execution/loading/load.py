@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from aionn import log
 from aionn.errors import AionnError, BadStateError, WorkCancelledError, as_aionn_error
@@ -20,10 +20,14 @@ from aionn.execution.loading.placer import Placer
 from aionn.execution.runtime import OpenDevice, Runtime
 from aionn.graph import Graph, fetch, read_graph
 from aionn.process import start_thread
-from aionn.signals import Fiber, Signal, ended, unless_stopped
+from aionn.signals import Fiber, Signal, ended, first_of, unless_stopped
 
 T = TypeVar("T")
 Progress = Callable[[int, int | None], object]
+
+# A runtime builds its session without the GIL. On its way there it makes many system calls, and if the proof
+# held the GIL by then, each would be followed by a wait of 5 ms.
+_HEAD_START_SECONDS = 0.008
 
 
 def start_download(url: str, progress: Progress | None, stopped: Signal[None]) -> Signal[Path]:
@@ -83,15 +87,10 @@ class Loading:
         if isinstance(source, str) and source.startswith("hf://"):
             source = await self._await(start_download(source, None, self._stopped))
         graph = await self._in_background("reading the model", lambda: read_graph(source))
-        doing, batching = f"preparing {graph.name}", self._request.batching
+        doing = f"preparing {graph.name}"
         placing = self._in_background(doing, lambda: self._place(graph, opened))
-        # Side by side, because a runtime builds its session without the GIL.
-        proving = (
-            None if batching is None else self._in_background(doing, lambda: prove_layout(graph, batching))
-        )
         try:
-            if proving is not None:
-                await ended(proving)
+            proving = await self._prove_beside(placing, graph)
             offering, placer, prepared = await placing
             model = await self._in_background(
                 doing, lambda: self._assemble(graph, opened, placer, prepared, proving)
@@ -114,6 +113,18 @@ class Loading:
             seconds=perf_counter() - began,
         )
         return model
+
+    async def _prove_beside(self, placing: Signal[Any], graph: Graph) -> Signal[Layout] | None:
+        """The proof for batching, once it has ended. It runs while a runtime builds its session."""
+        if (batching := self._request.batching) is None:
+            return None
+        clock, started = self._runtime.clock, first_of(placing)
+        timer = clock.call_at(perf_counter() + _HEAD_START_SECONDS, started.settle)
+        await started
+        clock.cancel(timer)
+        proving = self._in_background(f"preparing {graph.name}", lambda: prove_layout(graph, batching))
+        await ended(proving)
+        return proving
 
     def _place(self, graph: Graph, opened: list[OpenDevice]) -> tuple[Offering, Placer, Prepared]:
         if self._stopped.done:

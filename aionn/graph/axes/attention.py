@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from aionn.graph.axes.arithmetic import is_drowned, leak, unsure_mask
 from aionn.graph.axes.conditions import Kept
 from aionn.graph.axes.contents import ANYTHING, ORDINARY, UNIT, ZERO, Content, spanning
 from aionn.graph.axes.layers import by_sample
 from aionn.graph.axes.rules import Refusal
-from aionn.graph.axes.sizes import FOLLOWED, ONE
+from aionn.graph.axes.sizes import FOLLOWED, ONE, Size
 from aionn.graph.axes.step import Cell, Labels, Operand, Rule, Step
 from aionn.graph.axes.values import Value, Zone
 
@@ -30,6 +30,7 @@ def _attend(
     *,
     is_additive: bool,
     is_causal: bool,
+    sizes: Mapping[str, Size] | None = None,
 ) -> Value:
     """`sources` are the queries, the keys and the values. Padded keys must be hidden by the one mask."""
     operands = [*sources, *(_unstretched(*mask) for mask in masks)]
@@ -39,7 +40,7 @@ def _attend(
             labels[axis] == "query" for value, labels in sources for axis in value.followed_axes
         ):
             raise step.crossing()
-        return step.combine(operands, output)
+        return step.combine(operands, output, sizes=sizes)
     queries = sources[0][0].sizes[sources[0][1].index("query")]
     is_square = queries == FOLLOWED and all(size.bare == FOLLOWED for size in keys)
     if (is_causal and not is_square) or len(masks) > 1 or any(size.outer for size in keys):
@@ -66,7 +67,7 @@ def _attend(
             raise unsure_mask() if is_hidden else leak()
         return ORDINARY
 
-    return step.combine(operands, output, content, crossed="key")
+    return step.combine(operands, output, content, crossed="key", sizes=sizes)
 
 
 def _unstretched(value: Value, labels: Labels) -> Operand:
@@ -107,7 +108,8 @@ def _attention(step: Step) -> list[Value]:
     if step.subject.is_padding and step.has_attributes_besides(*_PLAIN_ATTRIBUTES, "is_causal"):
         raise _unknown_under_padding()
     is_additive = bool(masks) and step.dtype_of(3).kind != "b"
-    return [_attend(step, sources, masks, output, is_additive=is_additive, is_causal=is_causal)]
+    sizes = {"head": query.sizes[1], "hidden": step.data(2).sizes[3]} if query.rank == 4 else None
+    return [_attend(step, sources, masks, output, is_additive=is_additive, is_causal=is_causal, sizes=sizes)]
 
 
 def _fused(step: Step, sources: Sequence[Operand], mask: int, bias: int) -> list[Value]:
