@@ -33,6 +33,8 @@ _LONG_RUN = 0.0003
 _PATIENCE = 0.1
 # This one drops an Expand to a size of 0, which changes the result's shape.
 UNSOUND_OPTIMIZERS = ["ExpandElimination"]
+# The CPU kernel that this one makes is slower than the two that it replaces, by 7% of an encoder's run.
+_SLOWING_OPTIMIZERS = ["SkipLayerNormFusion"]
 # Long enough to stay awake for a lone caller's next call, and too short to starve another model.
 _SPIN_MICROSECONDS = "500"
 _SAVED_BYTES_A_NODE = 50_000
@@ -180,7 +182,7 @@ class CpuProgram(Program):
                     options,
                     providers=["CPUExecutionProvider"],
                     enable_fallback=False,
-                    disabled_optimizers=UNSOUND_OPTIMIZERS,
+                    disabled_optimizers=UNSOUND_OPTIMIZERS + _SLOWING_OPTIMIZERS,
                 )
             except Exception as error:
                 error.__traceback__ = None  # It holds the half-made session.
