@@ -23,6 +23,7 @@ nav:
       - models.md
       - inputs.md
       - batching.md
+      - exports.md
       - plans.md
       - fences.md
       - memory.md
@@ -42,6 +43,7 @@ nav:
   - Reference:
       - api.md
       - limits.md
+      - changelog.md
       - benchmarks.md
       - conformance.md
       - nnapi.md

@@ -6,6 +6,7 @@ usage: python3 try.py COMMAND [ARGUMENT ...]
   speak [TEXT]     speech to a WAV file with a Piper voice
   aionn ...        the aionn command
   test ...         the tests; arguments go to pytest
+  zoo              export models with PyTorch and others, and show which batch and pad
   lint             ruff, mypy and the import layers
 
 Each command first installs what it needs into .venv, beside this file.
@@ -34,6 +35,7 @@ COMMANDS = {
     "speak": (["examples"], [ROOT / "examples" / "speak.py"]),
     "aionn": (["hub", "serve"], ["-m", "aionn"]),
     "test": (["test"], ["-m", "pytest"]),
+    "zoo": (["test"], ["-m", "tests.zoo"]),
 }
 LINTERS = [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]]
 
@@ -109,7 +111,7 @@ def main(name="--help", *arguments):
         sys.exit(f"error: there is no command {name!r}\n\n{__doc__}")
     extras, command = COMMANDS[name]
     install(extras)
-    return run([PYTHON, *command, *arguments], ROOT if name == "test" else None)
+    return run([PYTHON, *command, *arguments], ROOT if name in ("test", "zoo") else None)
 
 
 if __name__ == "__main__":

@@ -21,8 +21,6 @@ import aionn
 from aionn.serve import error_response, while_connected
 
 HUB_FOLDER = "hf://Xenova/all-MiniLM-L6-v2"
-# The attention mask hides the padding, so texts of any length can share a run.
-BATCHING = aionn.Batching(pad={"input_ids": 0, "attention_mask": 0, "token_type_ids": 0})
 TIMEOUT_SECONDS = 10
 
 
@@ -42,7 +40,7 @@ async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         app.state.tokenizer = await asyncio.to_thread(
             lambda: Tokenizer.from_str(vocabulary.read_text("utf-8")).compile()
         )
-        app.state.model = await engine.load(f"{HUB_FOLDER}/onnx/model.onnx", batch=BATCHING)
+        app.state.model = await engine.load(f"{HUB_FOLDER}/onnx/model.onnx", batch=True)
         await app.state.model.warm_up()
         yield
 

@@ -1,0 +1,103 @@
+"""The zoo's models, and what each should do. It is plain data, because the exporters import it too."""
+
+from dataclasses import dataclass
+
+# Each is an exporter and an opset. At opset 23 the dynamo exporter writes attention as one op.
+SCRIPT, DYNAMO, DYNAMO_23 = "TorchScript 17", "dynamo 20", "dynamo 23"
+OPTIMUM, GENAI, SKL2ONNX, ONNXMLTOOLS = "Optimum", "onnxruntime-genai", "skl2onnx", "onnxmltools"
+SILERO_5, SILERO_6 = "silero-vad 5", "silero-vad 6"
+BOTH = (SCRIPT, DYNAMO)
+ALL = (*BOTH, DYNAMO_23)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One ONNX file.
+
+    Attributes:
+        kind: "text", "vision", "audio" or "table". It decides the inputs.
+        architecture: A `model_type` of transformers, a hub repo, or a name that the exporter's script knows.
+        head: What the model returns.
+        batches: Whether it takes several rows, and they are independent.
+        pads: Whether it has a mask that hides padding.
+    """
+
+    kind: str
+    architecture: str
+    head: str
+    exporter: str
+    batches: bool = True
+    pads: bool = False
+
+    @property
+    def name(self):
+        words = f"{self.architecture.rpartition('/')[2]} {self.head} {self.exporter}"
+        return "-".join(words.lower().replace(",", "").split())
+
+
+def _text(architecture, head, exporters, pads=True, batches=True):
+    return [Entry("text", architecture, head, exporter, batches, pads) for exporter in exporters]
+
+
+def _others(kind, architecture, head, exporters):
+    return [Entry(kind, architecture, head, exporter) for exporter in exporters]
+
+
+# Real weights, for the benchmarks.
+MINILM = Entry("text", "sentence-transformers/all-MiniLM-L6-v2", "tokens", DYNAMO, pads=True)
+MINILM_12 = Entry("text", "sentence-transformers/all-MiniLM-L12-v2", "tokens", DYNAMO, pads=True)
+
+ENTRIES = [
+    MINILM,
+    *_text("bert", "tokens, mean", ALL),
+    *_text("bert", "tokens", [OPTIMUM]),
+    *_text("bert", "classifier", ALL),
+    *_text("distilbert", "classifier", [*ALL, OPTIMUM]),
+    *_text("roberta", "tokens, mean", ALL),
+    *_text("roberta", "tokens", [OPTIMUM]),
+    *_text("xlm-roberta", "token classifier", BOTH),
+    *_text("albert", "tokens, mean", BOTH),
+    *_text("electra", "token classifier", BOTH),
+    *_text("mpnet", "tokens, mean", BOTH),
+    *_text("mpnet", "tokens", [OPTIMUM]),
+    *_text("deberta-v2", "classifier", [*BOTH, OPTIMUM]),
+    *_text("t5", "tokens, mean", [SCRIPT]),
+    *_text("roformer", "tokens, mean", BOTH),
+    *_text("modernbert", "tokens, mean", BOTH),
+    *_text("gpt2", "tokens, mean", BOTH),
+    *_text("gpt2", "classifier", BOTH),
+    *_text("llama", "tokens, mean", BOTH),
+    *_text("llama", "tokens, given positions", [DYNAMO_23]),
+    *_text("modernbert", "tokens, given positions", [DYNAMO_23]),
+    *_text("qwen3", "last unmasked token", BOTH),
+    # A step of these reads a cache, which is not padded.
+    *_text("llama", "logits, cache", [OPTIMUM], pads=False),
+    *_text("qwen2", "logits, cache", [GENAI], pads=False),
+    # These have a mask, and let padding through all the same.
+    *_text("bert", "unmasked mean", BOTH, pads=False),
+    *_text("llama", "last token", BOTH, pads=False),
+    *_text("convbert", "tokens, mean", BOTH, pads=False),
+    # This file runs on one row only, in bare ONNX Runtime too.
+    *_text("llama", "tokens, mean", [DYNAMO_23], pads=False, batches=False),
+    # This one mixes its rows.
+    *_text("bert", "similarities", BOTH, pads=False, batches=False),
+    *_others("vision", "resnet", "classifier", BOTH),
+    *_others("vision", "mobilenet_v2", "classifier", BOTH),
+    *_others("vision", "convnext", "classifier", BOTH),
+    *_others("vision", "vit", "classifier", [*ALL, OPTIMUM]),
+    *_others("vision", "swin", "classifier", BOTH),
+    *_others("vision", "segformer", "segmentation", BOTH),
+    *_others("audio", "whisper", "encoder", ALL),
+    *_others("audio", "wav2vec2", "letters", BOTH),
+    *_others("audio", "lstm", "frames, state", BOTH),
+    *_others("audio", "gru", "frames, state", BOTH),
+    *_others("audio", "silero", "speech, state", [SILERO_5, SILERO_6]),
+    *_others("table", "logistic regression", "classifier", [SKL2ONNX]),
+    *_others("table", "random forest", "classifier", [SKL2ONNX]),
+    *_others("table", "column transformer", "classifier", [SKL2ONNX]),
+    *_others("table", "lightgbm", "classifier", [ONNXMLTOOLS]),
+    *_others("table", "lightgbm", "regressor", [ONNXMLTOOLS]),
+    *_others("table", "xgboost", "classifier", [ONNXMLTOOLS]),
+    *_others("table", "xgboost", "regressor", [ONNXMLTOOLS]),
+]
+BY_NAME = {entry.name: entry for entry in [*ENTRIES, MINILM_12]}
