@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from aionn import machine, process
+from aionn.devices import ort_model
 from aionn.devices.contract import Device, Program, RunContext
 from aionn.devices.cpu_support import runs_correctly
 from aionn.devices.ort_runtime import QUIET, load_error, ort, run_error
@@ -97,7 +98,9 @@ class CpuProgram(Program):
             options.add_session_config_entry("session.save_model_format", "ONNX")
         if saved is not None:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        source = graph.open() if saved is None else contextlib.nullcontext(str(saved))
+        source = (
+            self._source(whole=save_to is not None) if saved is None else contextlib.nullcontext(str(saved))
+        )
         self._first = self._runners[pooled] = self._build(pooled, source, options)
 
     def run(self, inputs: Mapping[str, Any], context: RunContext) -> dict[str, Any]:
@@ -159,8 +162,13 @@ class CpuProgram(Program):
         if machine.can_spare(self._graph.weight_bytes):
             # The first session goes on serving if the file has changed or memory is short.
             with contextlib.suppress(AionnError, OSError):
-                self._runners[pooled] = self._build(pooled, self._graph._open_lean(), ort.SessionOptions())
+                self._runners[pooled] = self._build(pooled, self._source(), ort.SessionOptions())
                 machine.return_free_memory()
+
+    def _source(self, *, whole: bool = False) -> contextlib.AbstractContextManager[str | bytes]:
+        model = ort_model.safe_copy(self._graph)
+        ort_model.shorten_nan_clearing(model)
+        return ort_model.opened(model, self._graph, whole=whole)
 
     def _build(
         self, pooled: bool, source: contextlib.AbstractContextManager[str | bytes], options: Any

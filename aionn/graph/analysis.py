@@ -20,7 +20,7 @@ from aionn.graph.model import Graph
 from aionn.graph.specs import spec_of
 from aionn.graph.view import View
 from aionn.graph.weights import Blobs, tensor_bytes
-from aionn.tensors import Array, Dimension, TensorSpec
+from aionn.tensors import Array, TensorSpec
 
 
 def analyse(
@@ -66,7 +66,6 @@ class Analysis:
         self._model = model = flatten(graph._skeleton, graph._blobs, keep)
         self._inference = Inference(model)
         self._specs = dict(graph.inputs)
-        self._declared = {value.name: value.type for value in graph._skeleton.graph.value_info}
         self._cutter = Cutter(model, graph._skeleton.ir_version, max_opsets, self.spec)
         view = View(model.graph, dict(model.opsets), self.spec, self._load)
         self._flat = view.flat_nodes
@@ -91,11 +90,6 @@ class Analysis:
         if name not in self._specs:
             self._specs[name] = self._inference.spec(name)
         return self._specs[name]
-
-    def declared_shape(self, name: str) -> tuple[Dimension, ...] | None:
-        """The shape that the model's file gives for an inner tensor, which may be wrong."""
-        spec = spec_of(name, self._declared[name]) if name in self._declared else None
-        return spec.shape if spec and spec.kind == "tensor" else None
 
     def formula(self, name: str) -> ShapeFormula | None:
         """How a tensor's shape follows from the shapes of the inputs, or None if it does not."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
@@ -18,8 +17,6 @@ from aionn.graph.storage import Blob, FileBlob, MemoryBlob
 from aionn.graph.weights import OWN_BLOB, Blobs, fill, is_stub, tensor_bytes
 from aionn.graph.writing import PROTOBUF_LIMIT, written_out
 from aionn.tensors import TensorSpec
-
-_WORTH_MAPPING = 8 << 20
 
 
 class Graph:
@@ -78,13 +75,6 @@ class Graph:
                 return
         with written_out(self._skeleton, blobs) as source:
             yield source
-
-    def _open_lean(self) -> contextlib.AbstractContextManager[str | bytes]:
-        """Like `open`, but through a private copy whose weights take no heap until a runtime packs them."""
-        # Windows cannot delete the copy while it is mapped.
-        if os.name != "posix" or self.weight_bytes < _WORTH_MAPPING:
-            return self.open()
-        return written_out(self._skeleton, self._blobs, mapped=True)
 
     def to_proto(self) -> ModelProto:
         """A new copy of the model, with all its weights in it."""

@@ -51,6 +51,13 @@ def nodes_within(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
             yield from nodes_within(graph.node)
 
 
+def nodes_of(model: ModelProto) -> Iterator[NodeProto]:
+    """All of a model's nodes, in its functions too."""
+    yield from nodes_within(model.graph.node)
+    for function in model.functions:
+        yield from nodes_within(function.node)
+
+
 def bodies_of(node: ir.Node) -> list[ir.Graph]:
     """`subgraphs`, for a node of an analysis."""
     bodies: list[ir.Graph] = []

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, TypeAlias
+from typing import IO, Protocol, TypeAlias
 
 from aionn.errors import BadDataError, BadStateError
 
@@ -178,7 +178,16 @@ def store(chunks: Iterable[Chunk]) -> MemoryBlob | FileBlob:
             break
     else:
         return MemoryBlob(head)
-    with tempfile.TemporaryFile(buffering=0, prefix="aionn-") as file:
+    with _unnamed_file() as file:
         write_all(file.fileno(), [head])
         write_all(file.fileno(), stream)
         return FileBlob(os.dup(file.fileno()), "A temporary file")
+
+
+def _unnamed_file() -> IO[bytes]:
+    try:
+        return tempfile.TemporaryFile(buffering=0, prefix="aionn-")
+    except OSError:  # A read-only container has no folder to make one in.
+        if not hasattr(os, "memfd_create"):
+            raise
+        return open(os.memfd_create("aionn"), "r+b", buffering=0)

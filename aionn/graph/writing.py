@@ -6,13 +6,14 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
-from aionn.graph.nesting import HEAVY_ATTRIBUTES, check_depth, contents_of
+from aionn import machine
+from aionn.graph.nesting import HEAVY_ATTRIBUTES, check_depth, contents_of, nodes_of
 from aionn.graph.storage import Chunk, MemoryBlob, Span, store, write_all
 from aionn.graph.weights import (
     LARGE_TENSOR,
@@ -26,13 +27,12 @@ from aionn.graph.weights import (
     tensor_bytes,
     unmark,
 )
-from aionn.process import scratch_prefix
+from aionn.process import scratch_prefix, start_thread
 
 PROTOBUF_LIMIT = 2**31 - 2**20
 _CARRIERS = {"GraphProto", "FunctionProto", "NodeProto", "AttributeProto", "TensorProto", "SparseTensorProto"}
-_WEIGHTS_FILE = "weights.bin"
-# Runtimes map external weights, and Windows maps only at multiples of this.
-_MAP_ALIGNMENT = 1 << 16
+_MAPPED_TENSOR = 64 << 10
+_MOST_WRITERS = 4
 
 
 def stream_model(model: ModelProto) -> Iterator[Chunk]:
@@ -100,39 +100,74 @@ def _delimited(field: int, chunks: list[Chunk]) -> list[Chunk]:
 def written_out(skeleton: ModelProto, blobs: Blobs, *, mapped: bool = False) -> Iterator[str | bytes]:
     """The complete model as bytes or as a path, which lasts as long as the context.
 
-    With `mapped`, the weights are in a file of their own, which a runtime maps instead of reading.
+    With `mapped`, the weights are in files of their own, which a runtime maps instead of reading.
     """
-    chunks = _Encoder(blobs).encode(skeleton, depth=-1) if blobs else [skeleton.SerializeToString()]
-    if mapped or sum(map(len, chunks)) > PROTOBUF_LIMIT:
-        with _scratch_folder() as folder:
-            yield _write_with_weights_file(skeleton, blobs, folder)
-        return
-    copy = store(chunks)
+    with contextlib.ExitStack() as stack:
+        yield _write(skeleton, blobs, mapped, stack)
+
+
+def _write(skeleton: ModelProto, blobs: Blobs, mapped: bool, stack: contextlib.ExitStack) -> str | bytes:
+    stubs = list(filter(is_stub, contents_of(skeleton).tensors))
+    must_be_mapped = skeleton.ByteSize() + sum(len(locate(stub, blobs)[1]) for stub in stubs) > PROTOBUF_LIMIT
+    if mapped or must_be_mapped:
+        try:
+            return _write_with_weight_files(skeleton, blobs, stack.enter_context(_scratch_folder()))
+        except OSError:  # No temporary folder has room. One file can also be held in memory.
+            if must_be_mapped:
+                raise
+            stack.close()
+    copy = store(_Encoder(blobs).encode(skeleton, depth=-1) if stubs else [skeleton.SerializeToString()])
     if isinstance(copy, MemoryBlob):
-        yield copy.data
-    elif path := copy.descriptor_path():
-        yield str(path)
-    else:
-        with _scratch_folder() as folder:
-            yield _write_file(folder / "model.onnx", [Span(copy, 0, copy.size)])
+        return copy.data
+    if path := copy.descriptor_path():
+        stack.callback(lambda: copy)  # The path is good only while the copy lives.
+        return str(path)
+    return _write_file(stack.enter_context(_scratch_folder()) / "model.onnx", [Span(copy, 0, copy.size)])
 
 
-def _write_with_weights_file(skeleton: ModelProto, blobs: Blobs, folder: Path) -> str:
+def _write_with_weight_files(skeleton: ModelProto, blobs: Blobs, folder: Path) -> str:
+    """A file for each weight, so that its space is free as soon as a runtime has packed it and lets it go."""
     model = ModelProto()
     model.CopyFrom(skeleton)
-    chunks: list[Chunk] = []
-    offset = 0
+    # A runtime reads other attributes, such as a forest's thresholds, only from the model itself.
+    for node in nodes_of(model):
+        for attribute in node.attribute if node.op_type != "Constant" else ():
+            for stub in filter(is_stub, (attribute.t, *attribute.tensors)):
+                fill(stub, blobs)
+    files: dict[Path, list[Chunk]] = {}
     for stub in filter(is_stub, contents_of(model).tensors):
         field, span = locate(stub, blobs)
-        if field != RAW_DATA:
+        if field != RAW_DATA or len(span) < _MAPPED_TENSOR:
             fill(stub, blobs)
-            continue
-        padding = -offset % (_MAP_ALIGNMENT if len(span) > 16 * _MAP_ALIGNMENT else 64)
-        point_at(stub, _WEIGHTS_FILE, offset + padding, len(span))
-        chunks += [bytes(padding), span]
-        offset += padding + len(span)
-    _write_file(folder / _WEIGHTS_FILE, chunks)
-    return _write_file(folder / "model.onnx", [model.SerializeToString()])
+        else:
+            files[path := folder / f"{len(files)}.bin"] = [span]
+            point_at(stub, path.name, 0, len(span))
+    files[folder / "model.onnx"] = [model.SerializeToString()]
+    _write_side_by_side(files)
+    return str(folder / "model.onnx")
+
+
+def _write_side_by_side(files: Mapping[Path, list[Chunk]]) -> None:
+    # The largest first, which is often a table of half the model's size. Each writer takes the next.
+    paths = iter(sorted(files, key=lambda path: -sum(map(len, files[path]))))
+    errors: list[Exception] = []
+
+    def write() -> None:
+        try:
+            for path in paths:
+                _write_file(path, files[path])
+        except Exception as error:
+            errors.append(error)
+
+    helpers = []
+    with contextlib.suppress(RuntimeError):  # With no thread to be had, this one writes them all.
+        for _ in range(min(machine.usable_cores(), _MOST_WRITERS) - 1):
+            helpers.append(start_thread("aionn-copy", write))
+    write()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors[0]
 
 
 def _write_file(path: Path, chunks: Iterable[Chunk]) -> str:

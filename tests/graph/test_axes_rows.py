@@ -238,15 +238,10 @@ def test_old_softmax_works_across_all_later_axes():
     check(build(SEQUENCE, body, opset=13))
 
 
-@pytest.mark.parametrize("reads_its_shape", [False, True])
-def test_a_declared_size_counts_only_if_the_runtime_may_compute_with_it(reads_its_shape):
-    last = "d = Shape(b) y = Reshape(b, d)" if reads_its_shape else "y = Neg(b)"
-    model = build(TABLE, f"a = Neg(x) b = Relu(a) {last}", "float[1, 4] y")
+def test_declared_sizes_do_not_count():
+    model = build(TABLE, "a = Neg(x) d = Shape(a) y = Reshape(a, d)", "float[1, 4] y")
     model.graph.value_info.append(onnx.helper.make_tensor_value_info("a", 1, [1, 4]))
-    if reads_its_shape:
-        assert "fixes the number of rows" in follow_rows(outlined(model)).refusal
-    else:
-        assert check(model, optimised=True).output_axes == {"y": 0}
+    assert follow_rows(outlined(model)) == RowRule(None, True, {"x": 0}, {"y": 0})
 
 
 @pytest.mark.parametrize(

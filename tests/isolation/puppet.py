@@ -131,15 +131,6 @@ async def puppet_show(folder, **load_options):
         yield puppet, device, await engine.load(models.double(), devices=[device], **load_options)
 
 
-def divide():
-    return models.parse("g (int32[n] a, int32[n] b) => (int32[n] y) { y = Div(a, b) }")
-
-
-# On x86 this division traps in ONNX Runtime's kernel.
-FATAL = {"a": np.full(2, -(2**31), np.int32), "b": np.full(2, -1, np.int32)}
-HARMLESS = {"a": np.array([6, 9], np.int32), "b": np.array([2, 3], np.int32)}
-
-
 async def kill(device):
     os.kill(pid := device.pid, signal.SIGKILL)
     await until(lambda: device.pid != pid)

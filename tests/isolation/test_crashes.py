@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import platform
 import signal
 
 import numpy as np
@@ -12,14 +11,9 @@ import pytest
 import aionn
 from aionn.devices import IsolatedDevice
 from tests.isolation import puppet as orders
-from tests.isolation.puppet import FATAL, HARMLESS, Puppet, divide, kill, puppet_show
+from tests.isolation.puppet import Puppet, kill, puppet_show
 from tests.support import attempts, fails, models, until
 from tests.support.gate import begin, x
-
-traps = pytest.mark.skipif(
-    platform.machine().lower() not in ("x86_64", "amd64"),
-    reason="needs a processor that traps on INT_MIN / -1",
-)
 
 
 async def doubles(model):
@@ -201,10 +195,19 @@ async def test_a_model_that_kills_the_child_as_it_loads_falls_back_in_another(en
     assert attempts((await model.run(x(1))).report) == [(0, "isolated:cpu", "NO_ERROR")]
 
 
-@traps
-async def test_a_model_that_kills_its_fallback_too_fails_and_later_calls_are_served(engine):
-    model = await engine.load(divide(), devices=["isolated:cpu"], fallback=True)
+async def test_a_call_whose_fallback_dies_too_fails_and_later_calls_are_served(engine):
+    others = set(psutil.Process().children())
+    model = await engine.load(models.counter(), devices=["isolated:cpu"], fallback=True)
+    call = asyncio.create_task(model.run(models.ENDLESS))
+    fallbacks = model._loaded._placer.quarantine
+    for is_running in (
+        lambda: engine.stats().devices["isolated:cpu"].running,
+        lambda: any(device.lane.running for device in fallbacks.devices),
+    ):
+        await until(is_running, 60)
+        for child in set(psutil.Process().children()) - others:
+            child.send_signal(signal.SIGFPE)
     with fails("DEAD_OBJECT", match="SIGFPE") as caught:
-        await model.run(FATAL)
+        await call
     assert [attempt[1:] for attempt in attempts(caught.value.report)] == [("isolated:cpu", "DEAD_OBJECT")] * 2
-    assert (await model.run(HARMLESS))["y"].tolist() == [3, 3]
+    assert (await model.run({"n": 3}))["total"] == 3

@@ -31,8 +31,6 @@ from tests.serve.helpers import (
 from tests.support import models, until
 from tests.support.measured import Unrated
 
-DIVIDE = "g (int32[n] a, int32[n] b) => (int32[n] c) { c = Div(a, b) }"
-
 
 def test_arguments_become_names_and_versions(tmp_path):
     files = ["all/a/1", "all/a/12", "all/a/old", "all/b", "all/.hidden/1", "c/3", "lr=0.1"]
@@ -155,24 +153,25 @@ async def test_sigterm_lets_requests_finish_and_takes_no_new_ones(tmp_path):
         assert "Traceback" not in server.log.read_text()
 
 
-async def test_with_isolate_a_request_that_kills_the_runtime_fails_alone(tmp_path):
-    def divide(a, b):
-        inputs = [tensor("a", [a], np.int32), tensor("b", [b], np.int32)]
-        return client.post("/v2/models/divide/infer", json={"inputs": inputs})
+async def test_with_isolate_a_request_whose_runtime_dies_fails_alone(tmp_path):
+    def count_to(n):
+        return client.post(
+            "/v2/models/counter/infer", json={"inputs": [tensor("n", [n], np.int64) | {"shape": []}]}
+        )
 
     async def is_ready():
         return (await client.get("/v2/health/ready")).status_code == 200
 
-    path = save(models.parse(DIVIDE), tmp_path / "divide.onnx")
+    path = save(models.counter(), tmp_path / "counter.onnx")
     with running_server(tmp_path, path, "--isolate") as server:
         async with server.client() as client:
             assert "devices=['isolated:cpu']" in server.log.read_text()
-            killer = await divide(-(2**31), -1)
-            # Only x86 traps on this division.
-            if killer.status_code != 200:
-                assert "SIGFPE" in refusal(killer, 500)
-            assert data_of(await divide(6, 3)) == [2]
-            assert (await client.post("/v2/repository/models/divide/load")).status_code == 200
+            endless = asyncio.create_task(count_to(2**62))
+            await metric_becomes(client, "aionn_model_running", 1)
+            psutil.Process(server.process.pid).children()[0].send_signal(signal.SIGFPE)
+            assert "SIGFPE" in refusal(await endless, 500)
+            assert data_of(await count_to(2)) == [2]
+            assert (await client.post("/v2/repository/models/counter/load")).status_code == 200
 
             (child,) = psutil.Process(server.process.pid).children()
             os.kill(child.pid, signal.SIGKILL)
@@ -180,4 +179,4 @@ async def test_with_isolate_a_request_that_kills_the_runtime_fails_alone(tmp_pat
             # Probes alone must bring it back: a balancer sends nothing else to an unready server.
             await eventually(is_ready)
             assert await metric(client, "aionn_model_ready") == 1
-            assert data_of(await divide(8, 2)) == [4]
+            assert data_of(await count_to(4)) == [4]

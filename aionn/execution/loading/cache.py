@@ -22,6 +22,8 @@ from aionn import log
 from aionn.devices.contract import Device, Program
 from aionn.errors import BadDataError
 from aionn.graph import Graph
+from aionn.graph.declarations import has_doubtful_declarations
+from aionn.graph.divisions import risky_divisions
 from aionn.graph.storage import Blob, FileBlob, Span, blocks
 
 FORMAT = 1
@@ -86,7 +88,9 @@ class Cache:
     def prepare(self, name: str, driver: Device, graph: Graph) -> Program:
         if driver.version is None:
             return driver.prepare(graph)
-        key = self.key(graph, name, driver.version)
+        # What was compiled from such a graph as it stood may be wrong or fatal, so it has a key of its own.
+        is_rewritten = has_doubtful_declarations(graph._skeleton) or risky_divisions(graph._skeleton)
+        key = self.key(graph, name, driver.version, *(["rewritten"] if is_rewritten else []))
         record = self.read("compiled", key)
         if record is None:
             return self._compile(key, driver, graph)

@@ -15,12 +15,12 @@ from onnx import AttributeProto, TensorProto, helper
 
 from aionn import graph as graphs
 from aionn.graph.constants import load_array
+from aionn.graph.element_types import output_type
 from aionn.graph.flat import FlatGraph, FlatNode
 from aionn.graph.flatten import flatten
 from aionn.graph.model import Graph
-from aionn.graph.opsets import schema_of
 from aionn.graph.specs import numpy_dtype, spec_of
-from aionn.tensors import Array, Dimension, TensorSpec
+from aionn.tensors import Array, TensorSpec
 
 if TYPE_CHECKING:
     from aionn.graph.analysis import Analysis
@@ -116,21 +116,6 @@ class Outline:
         return name
 
     @functools.cached_property
-    def measured_shapes(self) -> dict[str, tuple[Dimension, ...]]:
-        """The declared shapes that a runtime may take for the result of a `Shape` or `Size` node."""
-        upstream: set[str] = set()
-        for node in reversed(list(with_bodies(self.nodes))):
-            if node.key in ("Shape", "Size") or not upstream.isdisjoint(node.outputs):
-                upstream.update(node.reads)
-        file = self.graph._skeleton.graph
-        declared = (value for value in (*file.value_info, *file.output) if value.name in upstream)
-        return {
-            value.name: shape
-            for value in declared
-            if value.name in self.producers and (shape := spec_of("", value.type).shape)
-        }
-
-    @functools.cached_property
     def _analysis(self) -> Analysis:
         return graphs.analyse(self.graph)
 
@@ -181,28 +166,14 @@ class Outline:
             return _dtype(getattr(node.attributes.get("value"), "data_type", TensorProto.FLOAT))
         if node.key == "If":
             sources = [name for body in node.bodies.values() for name in body.outputs[at : at + 1]]
-        elif isinstance(found := _type_rule(node.domain, node.op, node.version, at), tuple):
+        elif isinstance(found := output_type(node.domain, node.op, node.version, at), tuple):
             sources = [node.inputs[index] for index in found if index < len(node.inputs)]
         else:
-            return found
+            return _dtype(found)
         return next((dtype for name in sources if (dtype := self.dtypes.get(name)) is not None), None)
 
 
 _dtype = functools.cache(numpy_dtype)
-
-
-@functools.lru_cache(maxsize=4096)
-def _type_rule(domain: str, op: str, version: int, output: int) -> np.dtype[Any] | tuple[int, ...] | None:
-    """The one type that the op's schema allows for this output, or the inputs that have its type."""
-    if (schema := schema_of(domain, op, version)) is None or not schema.outputs:
-        return None
-    formal = schema.outputs[min(output, len(schema.outputs) - 1)]
-    if not formal.is_homogeneous:
-        return None
-    if len(formal.types) == 1:
-        name = next(iter(formal.types)).removeprefix("tensor(").removesuffix(")")
-        return _dtype(getattr(TensorProto, name.upper(), TensorProto.UNDEFINED))
-    return tuple(at for at, given in enumerate(schema.inputs) if given.type_str == formal.type_str)
 
 
 def _read(attribute: AttributeProto) -> Any:

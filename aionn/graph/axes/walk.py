@@ -83,7 +83,7 @@ class Walk:
                 outputs = self._outputs(node)
             for name, value in zip(node.outputs, outputs, strict=False):
                 if name in wanted:
-                    self.values[name] = value if value is LOST else self._completed(value, name, node)
+                    self.values[name] = value if value is LOST else self._completed(value, name)
             self._passed += 1
 
     def read(self, name: str, reader: str = "") -> Value:
@@ -230,10 +230,8 @@ class Walk:
             raise Fork(node, node.inputs[0])
         return Value(tuple(a if a == b else self.notes.symbols.fresh() for a, b in pairs), contents)
 
-    def _completed(self, value: Value, name: str, node: Node) -> Value:
+    def _completed(self, value: Value, name: str) -> Value:
         """The value with the fixed sizes that inference found."""
-        if value.followed_axes and len(declared := self._outline.measured_shapes.get(name, ())) == value.rank:
-            self._check_declared(value, declared, name, node)
         if not self._inferred:
             return value
         spec = self._outline.inferred(name)
@@ -247,14 +245,6 @@ class Walk:
             for size, fixed in zip(sizes, spec.shape, strict=True)
         )
         return replace(value, shape=tuple(shape))
-
-    def _check_declared(self, value: Value, declared: Sequence[object], name: str, node: Node) -> None:
-        # ONNX Runtime answers `Shape` from a declared size, even a wrong one.
-        if any(isinstance(declared[axis], int) for axis in value.followed_axes):
-            reason = (
-                f"has an output for which the model fixes {self._subject.size}, and a later node reads it"
-            )
-            raise self._titled(Refusal(reason, advice=f"Declare that axis of {name!r} as dynamic."), node)
 
 
 def _is_known(node: Node) -> bool:
