@@ -9,12 +9,21 @@ from aionn.errors import AionnError, BadDataError, OpFailedError, OutOfMemoryErr
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-import onnxruntime as ort
+_REPAIR = (
+    "If another build of it, such as onnxruntime-gpu, was installed or removed here, they have overwritten "
+    "each other's files. Repair it with: pip uninstall -y onnxruntime onnxruntime-gpu, then: pip install "
+    "onnxruntime"
+)
+
+try:
+    import onnxruntime as ort
+
+    # For an application that imported it before us. A half-removed package imports, but is empty.
+    ort.disable_telemetry_events()
+except (ImportError, AttributeError) as broken:
+    raise ImportError(f"ONNX Runtime cannot be imported: {broken}. {_REPAIR}", name="onnxruntime") from broken
 
 __all__ = ["QUIET", "is_out_of_memory", "load_error", "ort", "reason", "run_error"]
-
-# For an application that imported it before us.
-ort.disable_telemetry_events()
 
 # Failures reach the caller as exceptions, so the runtime need not print them too.
 QUIET = 4

@@ -84,7 +84,7 @@ def test_wrong_arguments_are_bad_data(arguments):
     ],
 )
 async def test_a_provider_that_is_dropped_is_unavailable(engine, requests_for_cuda, name, options):
-    with fails("UNAVAILABLE_DEVICE", match=f"dropped {CUDA}.*onnxruntime-gpu"):
+    with fails("UNAVAILABLE_DEVICE", match=f"dropped {CUDA}.*onnxruntime-ep-cuda13"):
         await engine.load(models.double(), devices=[name])
     assert requests_for_cuda == [(CUDA, options)]
 
@@ -114,7 +114,8 @@ async def test_weights_that_do_not_fit_the_gpu_are_out_of_memory(engine, monkeyp
 async def test_the_list_says_how_to_get_each_gpu():
     found = {device.name: device for device in await aionn.list_devices()}
     cuda, webgpu = found["cuda"], found["webgpu"]
-    assert (CUDA if cuda.available else "onnxruntime-gpu") in cuda.detail
+    assert (CUDA if cuda.available else "pip install onnxruntime-ep-cuda13") in cuda.detail
+    assert "uninstall" not in cuda.detail
     assert ("WebGpuExecutionProvider" if webgpu.available else "install") in webgpu.detail
 
 

@@ -60,6 +60,10 @@ class ProviderDevice(Device):
     def __repr__(self) -> str:
         return f"<ProviderDevice {self.name!r}>"
 
+    @property
+    def alive(self) -> bool:
+        return self._memory is None or self._memory.provider.failures.loss is None
+
     def open(self) -> None:
         provider = self._provider = Provider(self._provider_name, self._options, self.name)
         self._support: ProviderSupport | None = None

@@ -14,7 +14,6 @@ from onnx import helper
 from aionn.devices.checks import check_fit
 from aionn.devices.contract import DeviceTensor
 from aionn.devices.ort_values import tensor_from_ort_value, tensor_to_ort_value
-from aionn.devices.providers.failures import device_error
 from aionn.devices.providers.provider import Provider
 from aionn.errors import AionnError, OpFailedError
 from aionn.tensors import Array
@@ -39,7 +38,7 @@ class ProviderMemory:
             except AionnError:
                 raise
             except Exception as error:
-                raise device_error(error, self.provider.name) from error.with_traceback(None)
+                raise self.provider.failures.of_run(error) from error.with_traceback(None)
 
     def upload(self, array: Array) -> Any:
         return self._move(host_value(array), self.place)
@@ -60,6 +59,7 @@ class ProviderMemory:
             self._sessions.clear()
 
     def _move(self, value: Any, place: tuple[str | None, int]) -> Any:
+        self.provider.failures.check()
         session = self._session(value.element_type())
         binding = session.io_binding()
         binding.bind_ortvalue_input(_VALUE, value)

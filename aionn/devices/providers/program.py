@@ -12,7 +12,6 @@ from aionn.devices.contract import DeviceTensor, Program, RunContext
 from aionn.devices.ort_runtime import QUIET, ort, run_error
 from aionn.devices.ort_values import make_runner, tensor_from_ort_value
 from aionn.devices.providers.bounds import BoundsCheck
-from aionn.devices.providers.failures import device_error, loading_error
 from aionn.devices.providers.memory import ProviderMemory, ProviderTensor, host_value
 from aionn.devices.providers.provider import CPU, Provider
 from aionn.errors import AionnError, OpFailedError
@@ -39,7 +38,7 @@ class ProviderProgram(Program):
             except AionnError:
                 raise
             except Exception as error:
-                raise loading_error(error, provider.name, graph.name) from error
+                raise provider.failures.of_load(error, graph.name) from error
         self._run_on_host_values = make_runner(session, graph.inputs, self._outputs)
         self._read_on_device = _on_device(session.get_inputs(), session.get_input_memory_infos())
         self._made_on_device = _on_device(session.get_outputs(), session.get_output_memory_infos())
@@ -51,6 +50,7 @@ class ProviderProgram(Program):
         options.log_severity_level = QUIET
         context.on_cancel(lambda: setattr(options, "terminate", True))
         with self._provider.exclusive(lambda: context.cancelled), process.native_call():
+            self._provider.failures.check()
             try:
                 return self._run(inputs, context, options)
             except Exception as error:
@@ -58,8 +58,8 @@ class ProviderProgram(Program):
                 error.__traceback__ = None
                 if isinstance(error, AionnError):
                     raise
-                name = self._provider.name
-                raise (run_error(error) if name == CPU else device_error(error, name)) from error
+                explain = run_error if self._provider.name == CPU else self._provider.failures.of_run
+                raise explain(error) from error
 
     def close(self) -> None:
         with self._provider.exclusive():
@@ -105,9 +105,9 @@ class ProviderProgram(Program):
             binding.bind_ortvalue_input(name, given)
         for name in self._outputs:
             binding.bind_output(name, *(self._memory.place if name in staying else ("cpu", 0)))
-        binding.synchronize_inputs()
+        # No `synchronize_inputs` or `synchronize_outputs`: they wait for the whole GPU with the GIL held.
+        # Binding returns once its copy is done, and a run waits for its own stream without the GIL.
         self._session.run_with_iobinding(binding, options)
-        binding.synchronize_outputs()
         binding.clear_binding_inputs()  # An output that stays keeps the binding alive.
         results = zip(self._outputs, binding.get_outputs(), strict=True)
         return {name: value if name in staying else tensor_from_ort_value(value) for name, value in results}

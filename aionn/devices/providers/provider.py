@@ -13,7 +13,9 @@ from onnx import GraphProto, helper
 from aionn import process
 from aionn.devices.cpu import UNSOUND_OPTIMIZERS
 from aionn.devices.ort_runtime import QUIET, ort, reason
-from aionn.errors import AionnError, UnavailableDeviceError, WorkCancelledError
+from aionn.devices.providers import cuda
+from aionn.devices.providers.failures import Failures
+from aionn.errors import AionnError, OutOfMemoryError, UnavailableDeviceError, WorkCancelledError
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
@@ -24,8 +26,9 @@ _MEMORY = {WEBGPU: "webgpu", CUDA: "cuda", "TensorrtExecutionProvider": "cuda"}
 # TF32 keeps 10 bits of a float's 23, and the runtime uses it unless told not to.
 _DEFAULT_OPTIONS = {CUDA: {"use_tf32": "0"}}
 _GET_CUDA = (
-    "It needs an NVIDIA GPU, its driver, and the CUDA build of ONNX Runtime in place of the plain one: "
-    "pip uninstall onnxruntime && pip install 'onnxruntime-gpu[cuda,cudnn]'"
+    "It needs an NVIDIA GPU, its driver, CUDA, cuDNN and ONNX Runtime's plugin: pip install "
+    "onnxruntime-ep-cuda13 (for CUDA 12: onnxruntime-ep-cuda12). Do not install onnxruntime-gpu beside "
+    "onnxruntime: they overwrite each other. docs/gpus.md says how to use it."
 )
 _GET_ADAPTER = (
     "It needs a GPU with a Vulkan, Metal or Direct3D 12 driver, and on Linux the Vulkan loader "
@@ -47,12 +50,14 @@ class Provider:
         self.name = name
         self.options = _DEFAULT_OPTIONS.get(name, {}) | dict(options)
         self.memory = _MEMORY.get(name)
+        self.failures = Failures(name, self.memory)
         self._device = device
+        self._complaints = ""
+        self._check_not_lost()
         if name == WEBGPU:
             self._register_webgpu()
         elif self.memory == "cuda":
-            # It finds CUDA and cuDNN where pip has put them. A provider that is a plugin appears only then.
-            ort.preload_dlls()
+            self._register_cuda()
         self._plugin = self._find_plugin()
         if self._plugin is None:
             self._check_installed()
@@ -62,8 +67,10 @@ class Provider:
         except AionnError:
             raise
         except Exception as error:
-            why = reason(error).rpartition(" was false. ")[2]  # Without the assertion's C++.
-            raise self._unavailable(f"{why.rstrip('.')}.") from error
+            # A GPU that is full is not absent. Each load says that it is full, until there is room.
+            if not isinstance(self.failures.of_device(error), OutOfMemoryError):
+                self._check_not_lost()
+                raise self._unavailable(_sentence(error)) from error
 
     @property
     def device_id(self) -> int:
@@ -99,6 +106,7 @@ class Provider:
         return ", ".join([f"ONNX Runtime {ort.__version__}", name, *self._hardware()])
 
     def session(self, model: str | bytes, *, threads: int = 1, optimise: bool = True) -> Any:
+        self.failures.check()
         options = ort.SessionOptions()
         options.log_severity_level = QUIET
         options.intra_op_num_threads = threads
@@ -163,13 +171,29 @@ class Provider:
                 ort.register_execution_provider_library("aionn-webgpu", plugin.get_library_path())
             _webgpu_processes.add(os.getpid())
 
+    def _register_cuda(self) -> None:
+        # First, because the plugin needs these libraries, and one within the runtime appears only then.
+        self._complaints = cuda.preload_libraries()
+        if self.name != CUDA:
+            return
+        try:
+            registered = cuda.register_plugin(CUDA)
+        except Exception as error:
+            raise self._unavailable(f"the CUDA plugin cannot be loaded: {_sentence(error)}") from error
+        if registered and not any(entry.ep_name == CUDA for entry in ort.get_ep_devices()):
+            raise self._unavailable("the CUDA plugin is installed, but found no GPU.")
+
     def _find_plugin(self) -> Any:
         """A provider from a library of its own is chosen by its hardware, and a built-in one by name."""
         found = [
             e for e in ort.get_ep_devices() if e.ep_name == self.name and "library_path" in e.ep_metadata
         ]
-        if self.name == CUDA:
-            found = [e for e in found if int(e.ep_options.get("device_id", 0)) == self.device_id]
+        if self.name == CUDA and found:
+            by_index = {int(entry.ep_options.get("device_id", 0)): entry for entry in found}
+            if self.device_id not in by_index:
+                there = ", ".join(f"cuda:{index}" for index in sorted(by_index))
+                raise UnavailableDeviceError(f"there is no device {self._device!r}; the GPUs are: {there}")
+            return by_index[self.device_id]
         return min(found, key=lambda entry: entry.device.type == ort.OrtHardwareDeviceType.CPU, default=None)
 
     def _check_installed(self) -> None:
@@ -180,7 +204,15 @@ class Provider:
             others = "" if self.name in _ADVICE else f" It has: {', '.join(installed)}."
             raise self._unavailable(f"this ONNX Runtime has no {self.name}.{others}")
 
+    def _check_not_lost(self) -> None:
+        if (loss := self.failures.loss) is not None:
+            raise UnavailableDeviceError(f"device {self._device!r} cannot start: {loss}")
+
     def _unavailable(self, why: str) -> UnavailableDeviceError:
-        return UnavailableDeviceError(
-            f"device {self._device!r} cannot start: {why} {_ADVICE.get(self.name, '')}".rstrip()
-        )
+        # Only a runtime that has the provider already complains of its libraries.
+        advice = self._complaints or _ADVICE.get(self.name, "")
+        return UnavailableDeviceError(f"device {self._device!r} cannot start: {why} {advice}".rstrip())
+
+
+def _sentence(error: Exception) -> str:
+    return reason(error).rpartition(" was false. ")[2].rstrip(".") + "."  # Without an assertion's C++.

@@ -11,7 +11,7 @@ from aionn.devices.cpu_support import max_opsets, runs_correctly
 from aionn.devices.providers.faults import is_wrong
 from aionn.devices.providers.provider import Provider
 from aionn.devices.signature import Signature, signature_of
-from aionn.errors import WorkCancelledError
+from aionn.errors import AionnError
 
 _ANSWERS_KEPT = 4096
 _WHOLE_NUMBERS = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
@@ -85,9 +85,12 @@ def _takes(provider: Provider, node: Signature) -> bool:
     with provider.exclusive():
         try:
             taken, left = provider.assigned(provider.small_session(graph, opsets))
-        except (MemoryError, WorkCancelledError):
+        except AionnError:
             raise
-        except Exception:
+        except Exception as error:
+            # Answers are kept, and a GPU that is full or has failed has given none.
+            if (failure := provider.failures.of_device(error)) is not None:
+                raise failure from error
             return False
         # An op that the runtime expands into others may have plumbing of its own.
         return bool(taken) and all(part.op_type in _SOURCES | _ARITHMETIC for part in left)
