@@ -212,7 +212,7 @@ async def test_a_full_gpu_is_not_remembered_as_absent_or_as_lacking_an_op(engine
     assert [step.device for step in model.plan.steps] == ["cuda"]
 
 
-async def test_no_run_waits_for_the_whole_gpu(engine, cuda):
+async def test_no_run_waits_for_the_whole_gpu(cuda, engine):
     model = await engine.load(models.double(), devices=["cuda"])
     memory = await engine.allocate([model.outputs["y"], model.inputs["x"]])
     await model.run({"x": X}, {"y": memory})
