@@ -2,12 +2,13 @@
 
 import os
 
+import onnx
 import onnx_ir
 import pytest
 from huggingface_hub import constants
 
 from tests.graph.samples import X, adder, save_external
-from tests.support import fails
+from tests.support import fails, models
 from tests.support.scripts import output_of
 
 SNAPSHOT = "hub/models--me--repo/snapshots/abc/onnx"
@@ -135,3 +136,51 @@ async def test_a_link_that_appears_after_the_check_is_not_followed(
     monkeypatch.setattr(os.path, "realpath", resolve_then_swap)
     with fails("BAD_DATA", match="'data/w.bin'"):
         await engine.load(source)
+
+
+async def test_a_model_that_is_a_link_may_have_its_weights_beside_the_real_file(engine, tmp_path):
+    links = {"view/model.onnx": "m/model.onnx", "view/data": "m/data"}
+    lay_out(tmp_path, "m", "m/data/w.bin", links)
+    await assert_answers(engine, tmp_path / "view/model.onnx")
+
+
+@pytest.mark.parametrize("swapped", ["m", "m/model.onnx"])
+async def test_a_link_in_place_of_a_model_that_was_read_opens_no_folder(
+    engine, tmp_path, monkeypatch, swapped
+):
+    path = lay_out(
+        tmp_path, "m", "private/data/w.bin", {"m/data": "private/data", "private/model.onnx": None}
+    )
+    real = os.path.realpath
+
+    def swap_then_resolve(name, **options):
+        if name == path.parent and not (tmp_path / "aside").exists():
+            (tmp_path / swapped).rename(tmp_path / "aside")
+            (tmp_path / swapped).symlink_to(tmp_path / swapped.replace("m", "private", 1))
+        return real(name, **options)
+
+    monkeypatch.setattr(os.path, "realpath", swap_then_resolve)
+    with fails("BAD_STATE", match="changed while it was being loaded"):
+        await engine.load(path)
+
+
+@pytest.mark.parametrize("disguise", ["a tensor too", "no type"])
+async def test_a_branch_in_disguise_reads_nothing_from_the_working_folder(
+    engine, tmp_path, monkeypatch, disguise
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "notes").write_text("private!")
+    source = models.parse(
+        """g (bool c) => (uint8[8] y) { y = If(c) <
+            then_branch = a () => (uint8[8] p) { p = Identity(w) },
+            else_branch = b () => (uint8[1] q) { q = Constant<value = uint8[1] {1}>() }> }"""
+    )
+    branch = source.graph.node[0].attribute[0]
+    weights = branch.g.initializer.add(name="w", dims=[8], data_type=onnx.TensorProto.UINT8, data_location=1)
+    weights.external_data.add(key="location", value="notes")
+    if disguise == "no type":
+        branch.ClearField("type")
+    else:
+        branch.t.name = "decoy"
+    with fails("BAD_DATA", match="external file 'notes'|damaged: its attribute 'then_branch'"):
+        await engine.load(source.SerializeToString())

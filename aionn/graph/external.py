@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import stat
 import sys
 from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
@@ -12,7 +11,7 @@ from onnx import TensorProto
 
 from aionn.errors import BadDataError, BadStateError
 from aionn.graph.diagnosis import LFS_ADVICE, LFS_POINTER
-from aionn.graph.storage import MEMORY_LIMIT, Blob, FileBlob, MemoryBlob, Span
+from aionn.graph.storage import Blob, Span, pin_descriptor
 from aionn.graph.weights import LARGE_TENSOR, OWN_BLOB, external_entries, fill, point_at, tensor_bytes
 
 # huggingface_hub puts this file in a store that the repositories of one cache share.
@@ -91,7 +90,7 @@ class WeightFiles:
                 "file itself in the folder, or a hard link to it."
             )
         try:
-            blob = _pin_without_links(target, repr(str(path)))
+            blob = pin_descriptor(_open_without_links(target), repr(str(path)))
         except (FileNotFoundError, NotADirectoryError) as error:
             raise BadDataError(f"{subject} is missing. Put it at {str(path)!r}.") from error
         except OSError as error:
@@ -139,14 +138,6 @@ def _hub_cache() -> Path:
     home = os.getenv("HF_HOME") or os.path.join(os.getenv("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     cache = os.getenv("HF_HUB_CACHE") or os.getenv("HUGGINGFACE_HUB_CACHE") or os.path.join(home, "hub")
     return Path(os.path.expandvars(os.path.expanduser(cache)))
-
-
-def _pin_without_links(path: Path, label: str) -> Blob:
-    descriptor = _open_without_links(path)
-    blob = FileBlob(descriptor, label)
-    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-        raise BadDataError(f"{label} is not a regular file.")
-    return MemoryBlob(blob.read(0, blob.size)) if blob.size <= MEMORY_LIMIT else blob
 
 
 def _open_without_links(path: Path) -> int:

@@ -97,12 +97,19 @@ class Contents:
             for attribute in node.attribute:
                 if attribute.type in HEAVY_ATTRIBUTES:
                     self.has_loop = self.has_loop or node.op_type == "Loop"
-                    self.add_attribute(attribute, depth)
+                self.add_attribute(attribute, depth)
 
     def add_attribute(self, attribute: AttributeProto, depth: int) -> None:
+        # A runtime may go by the fields and not by the type, and would open a weights file that was missed.
+        if attribute.type not in HEAVY_ATTRIBUTES:
+            if attribute.HasField("t") or attribute.HasField("g") or attribute.HasField("sparse_tensor"):
+                raise BadDataError(
+                    f"The model is damaged: its attribute {attribute.name!r} holds a tensor or a graph, "
+                    "but has another type."
+                )
+            return
         if attribute.HasField("t"):
             self.tensors.append(attribute.t)
-            return
         self.tensors += attribute.tensors
         single = [attribute.sparse_tensor] if attribute.HasField("sparse_tensor") else []
         for sparse in (*single, *attribute.sparse_tensors):

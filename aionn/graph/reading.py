@@ -115,7 +115,7 @@ def _assemble(
             raise BadDataError(f"{subject} is damaged: the name {value.name!r} is not UTF-8.")
     contents = contents_of(skeleton)
     check_functions(skeleton)
-    files = WeightFiles(subject, path.parent if path else None)
+    files = WeightFiles(subject, path.parent if path else None, path)
     files.adopt(filter(is_stub, contents.tensors), own)
     name = path.name if path else str(skeleton.graph.name) or "model"
     return Graph(name, skeleton, files.blobs, contents, serialised=own if is_serialised else None, path=path)

@@ -132,10 +132,14 @@ def pin_file(path: Path) -> Blob:
     """Hold on to the present content of `path`. Raises OSError if it cannot be opened."""
     # Without O_NONBLOCK, opening a named pipe waits for a writer.
     flags = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
-    descriptor = os.open(path, flags)
-    blob = FileBlob(descriptor, repr(str(path)))
+    return pin_descriptor(os.open(path, flags), repr(str(path)))
+
+
+def pin_descriptor(descriptor: int, label: str) -> Blob:
+    """Like `pin_file`, for a file that is open. It takes `descriptor` over."""
+    blob = FileBlob(descriptor, label)
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-        raise BadDataError(f"{str(path)!r} is not a regular file.")
+        raise BadDataError(f"{label} is not a regular file.")
     return MemoryBlob(blob.read(0, blob.size)) if blob.size <= MEMORY_LIMIT else blob
 
 

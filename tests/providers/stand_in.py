@@ -3,7 +3,9 @@
 import types
 
 import onnxruntime
+import pytest
 
+from aionn.devices import ProviderDevice
 from aionn.devices.providers import failures, provider
 
 CPU, CUDA = provider.CPU, provider.CUDA
@@ -75,3 +77,17 @@ class StandIn:
         monkeypatch.setattr(failures, "_lost", {})
         bind = onnxruntime.IOBinding.bind_output
         monkeypatch.setattr(onnxruntime.IOBinding, "bind_output", lambda io, name, *_: bind(io, name, "cpu"))
+
+
+class LostInFirstChild(ProviderDevice):
+    """For `IsolatedDevice`. The first process that opens it leaves `marker`, and loses the GPU in a run."""
+
+    def __init__(self, marker):
+        super().__init__(CUDA, name="cuda")
+        self.marker = marker
+
+    def open(self):
+        gpu = StandIn(pytest.MonkeyPatch())
+        gpu.run_fault = None if self.marker.exists() else ILLEGAL_ACCESS
+        self.marker.touch()
+        super().open()

@@ -10,8 +10,9 @@ import onnxruntime
 import pytest
 
 import aionn
+from aionn.devices import IsolatedDevice
 from tests.plans.support import floats
-from tests.providers.stand_in import CPU, CUDA, ILLEGAL_ACCESS, StandIn, failed_call
+from tests.providers.stand_in import CPU, CUDA, ILLEGAL_ACCESS, LostInFirstChild, StandIn, failed_call
 from tests.support import attempts, fails, models
 from tests.support.scripts import output_of
 
@@ -218,3 +219,18 @@ async def test_no_run_waits_for_the_whole_gpu(cuda, engine):
     await model.run({"x": X}, {"y": memory})
     assert (await model(memory))["y"].tolist() == [4, 8]
     assert cuda.whole_gpu_waits == 0
+
+
+@pytest.mark.parametrize(("fault", "code"), [(FULL[1], "OUT_OF_MEMORY"), (ILLEGAL_ACCESS, "DEAD_OBJECT")])
+async def test_a_gpu_that_fails_when_asked_about_an_op_does_not_blame_the_model(engine, cuda, fault, code):
+    await engine.load(models.parse("g (float[n] x) => (float[n] y) { y = Neg(x) }"), devices=["cuda"])
+    cuda.load_fault = fault
+    with fails(code):
+        await engine.load(models.double(), devices=["cuda"])
+
+
+async def test_a_child_that_has_lost_the_gpu_is_replaced(engine, tmp_path):
+    model = await engine.load(models.double(), devices=[IsolatedDevice(LostInFirstChild(tmp_path / "seen"))])
+    with fails("DEAD_OBJECT"):
+        await model(X)
+    assert (await model(X))["y"].tolist() == [2, 4]

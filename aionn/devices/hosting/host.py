@@ -38,6 +38,11 @@ class Host:
         self._programs: dict[int, Program] = {}
         self._tensors: dict[int, DeviceTensor] = {}
 
+    @property
+    def is_lost(self) -> bool:
+        """Whether the device has died in this very process, so that only a new one can have it again."""
+        return not (self._device.remote or self._device.alive)
+
     def supports(self, node: bytes) -> bool:
         from aionn.devices.hosting.nodes import unpack_node  # It imports onnx-ir, which is slow.
 

@@ -122,6 +122,10 @@ class _Desk:
                 return self._host.run(stopped, *arguments)
             return getattr(self._host, operation)(*arguments)
         except BaseException as error:  # Even SystemExit, which would end only this thread.
+            if self._host.is_lost:
+                # The engine takes this for a crash, and starts another child.
+                os.write(2, f"{error}\n".encode(errors="replace"))
+                os._exit(1)
             return Failure.of(error, f"device {self._host.name!r}")
 
     def _stop_if_cancelled(self) -> None:

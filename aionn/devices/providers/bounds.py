@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
+from aionn.devices import ort_model
 from aionn.devices.providers import fitting
 from aionn.devices.providers.provider import CPU, WEBGPU
 from aionn.errors import BadDataError
 from aionn.graph import Graph, analyse
 from aionn.graph.weights import fill, is_stub
-from aionn.graph.writing import written_out
 from aionn.tensors import Array, shape_text
 
 _BY_AXIS = frozenset({"Gather", "GatherElements", "Scatter", "ScatterElements"})
@@ -59,14 +59,11 @@ class BoundsCheck:
                 self._doubtful.append((node, shapes))
 
     def open_tapped(self, graph: Graph) -> contextlib.AbstractContextManager[str | bytes]:
-        if not self.taps:
-            return graph.open()
-        model = ModelProto()
-        model.CopyFrom(graph._skeleton)
+        model = ort_model.safe_copy(graph)
         model.graph.node.extend(self.taps.values())
         for name in self.taps:
             model.graph.output.add(name=name)
-        return written_out(model, graph._blobs)
+        return ort_model.opened(model, graph)
 
     def check_before(self, inputs: Mapping[str, Any]) -> None:
         for lookup in self._before:

@@ -11,7 +11,7 @@ from aionn import graph as graphs
 from aionn import machine
 from aionn.devices.contract import Program
 from aionn.devices.cpu_support import doubts, max_opsets
-from aionn.errors import BadDataError, DeadObjectError, OpFailedError
+from aionn.errors import AionnError, BadDataError, DeadObjectError, OpFailedError, OutOfMemoryError
 from aionn.execution.attempt import OnDevice
 from aionn.execution.compound import SimplePlan
 from aionn.execution.fallback import Deferred, Fallback
@@ -125,21 +125,23 @@ class Placer:
             device is runtime.reference or device in self.quarantine.devices for device, _ in devices
         )
         ops = self.ops if takes_ops else {}
-        deaths: list[DeadObjectError] = []
+        faults: list[AionnError] = []
         try:
             analysis = graphs.analyse(graph, keep=lambda *op: op in ops, max_opsets=max_opsets())
             plan = partition(
                 analysis,
-                [_candidate(device, self._speed(device), rank, deaths) for device, rank in devices],
+                [_candidate(device, self._speed(device), rank, faults) for device, rank in devices],
                 is_custom=lambda node: (node.domain, node.op_type) in ops,
             )
         except BadDataError as error:
+            if faults:
+                raise faults[0] from faults[0].__cause__
             if refusal is not None:
                 raise BadDataError(f"{error}\n{refusal}") from refusal.__cause__
             raise
-        if deaths:
-            # The node that killed a child must not go to this process instead.
-            raise deaths[0]
+        if faults:
+            # The node that killed a child must not go to this process instead, and a full device lacks no op.
+            raise faults[0]
         return Builder(self, analysis, plan, devices, whole_model, programs).build(refusal)
 
     def _is_plain_cpu_work(self, graph: Graph, devices: Ranked) -> bool:
@@ -165,14 +167,14 @@ class Placer:
         return program
 
 
-def _candidate(device: OpenDevice, speed: float, rank: int, deaths: list[DeadObjectError]) -> Candidate:
+def _candidate(device: OpenDevice, speed: float, rank: int, faults: list[AionnError]) -> Candidate:
     driver = device.driver
 
     def supports(node: ir.Node) -> bool:
         try:
             return driver.supports(node)
-        except DeadObjectError as error:
-            deaths.append(error)
+        except (DeadObjectError, OutOfMemoryError) as error:
+            faults.append(error)
             raise
 
     return Candidate(device.name, supports, speed, driver.handoff_seconds, driver.bytes_per_second, rank)
