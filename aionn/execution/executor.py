@@ -100,7 +100,9 @@ async def _execute(
             results = inline.on_this_worker(model, call, values, profile)
         if results is None and (batcher := model.batcher) is not None and model.may_batch(call):
             if profile.fit is None and batcher.is_oversized(values):
-                results = await run_in_parts(batcher.guard, model.run, runtime.cpu.lane, call, values)
+                results = await run_in_parts(
+                    batcher.guard, model.run, runtime.cpu.lane, call, values, on_cpu=model.on_cpu is not None
+                )
             elif (seat := batcher.seat(call, values, profile)) is not None:
                 results = await seat
         if results is None:

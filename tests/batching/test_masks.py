@@ -97,11 +97,12 @@ async def test_a_weak_mask_on_scores_of_unknown_size_takes_the_users_word(engine
 
 async def test_an_overflow_that_only_the_padding_meets_is_not_answered(engine):
     """The padding's values are infinite, and their weight of 0 makes NaN of every real position."""
-    body = f"x = Gather(table, ids) {ATTENTION.format(hide=HIDE, last='y = MatMul(p, x)')}"
+    body = (
+        f"x = Gather(table, ids) {ATTENTION.format(hide=HIDE, last='v = MatMul(x, huge) y = MatMul(p, v)')}"
+    )
     source = build("int64[n, s] ids, int64[n, s] MASK", body)
-    table = np.ones((20_000, 4), np.float32)
-    table[0] = np.inf
-    source.graph.initializer.extend(models.parse(DOUBLE, table=table).graph.initializer)
+    table, huge = np.array([[100] * 4, [0] * 4], np.float32), np.full((4, 20_000), 1e38, np.float32)
+    source.graph.initializer.extend(models.parse(DOUBLE, table=table, huge=huge).graph.initializer)
     calls = [dict.fromkeys(["ids", "MASK"], np.ones((1, length), np.int64)) for length in (2, 3, 3)]
     await assert_pads(engine, source, calls, [1, 3, 3], Batching(verify=False))
 
@@ -141,10 +142,59 @@ async def test_padding_that_nobody_asked_for_needs_its_proof(engine, caplog, las
         """z = MatMul(p, x) t = Transpose<perm = [1, 0, 2]>(z) l = ReduceSum<keepdims = 0>(attention_mask, v1)
         j = Cast<to = 6>(l)
         all, y = GRU<hidden_size = 2, direction = "bidirectional">(t, w2x6x4, w2x6x2, , j)""",
+        """z = MatMul(p, x) u = Relu(z) e = Add(u, f1) g = Log(e) f = Cast<to = 1>(attention_mask)
+        m = Unsqueeze(f, v2) h = Mul(g, m) y = ReduceMax(h, v1)""",
     ],
-    ids=["a causal convolution", "a masked convolution", "a GRU that is given the lengths"],
+    ids=[
+        "a causal convolution",
+        "a masked convolution",
+        "a GRU that is given the lengths",
+        "SPLADE's pooling",
+    ],
 )
 async def test_layers_that_the_padding_does_not_reach(engine, last):
     await assert_pads(
         engine, encoder(last=last), [call(2), call(5), call(3)], [3, 3, 3], Batching(verify=False)
     )
+
+
+ADDED = "f = Cast<to = 1>(mask) o = Sub(f1, f) b = Mul(o, fm10000)"
+HIDDEN_LOG = "g = Log(x) s = Cast<to = 9>(mask) a = Where(s, g, lowest)"
+
+
+@pytest.mark.parametrize(
+    ("body", "x", "q"),
+    [
+        (f"{ADDED} h = Add(x, q) a = Add(h, b) e = Sigmoid(a) y = ReduceSum(e, v1)", 1, 2e4),
+        (f"{ADDED} h = Add(x, q) a = Add(h, b) e = Exp(a) y = ReduceSum(e, v1)", -1e4, 1e4),
+        ("h = Add(x, q) a = Add(h, fm10000) e = Relu(a) y = ReduceSum(e, v1)", 1, 2e4),
+        ("h = Add(x, q) a = Add(h, fm10000) t = Mul(a, tenth) e = Relu(t) y = ReduceSum(e, v1)", 1, 2e4),
+        (f"{ADDED} u = Mul(x, f32768) h = Div(u, f32768) a = Add(h, b) y = Softmax(a)", -2e4, 0),
+        (f"{HIDDEN_LOG} y = ArgMax<axis = 1>(a)", 0, 0),
+        (f"{HIDDEN_LOG} y = ReduceMax(a, v1)", 0, 0),
+        (f"{HIDDEN_LOG} y = Softmax(a)", 0, 0),
+        ("e = Exp(q) f = Cast<to = 1>(mask) m = Mul(e, f) t = ReduceSum(m, v1) y = IsNaN(t)", 0, 100),
+    ],
+)
+async def test_numbers_that_grow_inside_the_model(engine, body, x, q):
+    source = build("float[n, s] x, float[n, 1] q, int64[n, s] mask", body)
+    model = await engine.load(source, batch=Batching(verify=False))
+    calls = [
+        {
+            "x": np.full((1, n), x, np.float32),
+            "q": np.full((1, 1), q, np.float32),
+            "mask": np.ones((1, n), int),
+        }
+        for n in (2, 5, 5)
+    ]
+    assert_as_alone(source, calls, await together(engine, model, calls))
+
+
+async def test_a_table_whose_entry_for_the_padding_is_not_a_number(engine):
+    body = """e = Gather(table, ids) f = Cast<to = 1>(mask) m = Unsqueeze(f, v2) h = Mul(e, m)
+    t = ReduceSum<keepdims = 0>(h, v1) y = ArgMax<axis = 1>(t)"""
+    table = np.tile(np.arange(4, dtype=np.float32), (20_000, 1))
+    for entry, pads in ((0, True), (np.nan, False)):
+        table[0], source = entry, build("int64[n, s] ids, int64[n, s] mask", body)
+        source.graph.initializer.extend(models.parse(DOUBLE, table=table).graph.initializer)
+        assert (await engine.load(source, batch=True)).batching.padding == pads

@@ -7,7 +7,7 @@ import pytest
 
 import aionn
 from aionn import Batching
-from tests.batching.support import DOUBLE, Recorder, assert_as_alone, lookup, rows
+from tests.batching.support import DOUBLE, Recorder, assert_as_alone, lookup, rows, together
 from tests.graph.sharing import build
 from tests.support import attempts, fails, models, until
 
@@ -82,3 +82,18 @@ async def test_other_calls_get_their_turns_between_the_parts(engine):
         await until(lambda: model.stats().queued == 1)
     await asyncio.gather(large, small)
     assert device.shapes[-1] != (1, 2)
+
+
+async def test_on_the_cpu_very_many_brief_parts_grow_unless_max_size_was_chosen(engine):
+    call = {"x": np.arange(40_000, dtype=np.float32).reshape(-1, 2)}
+    for batch, are_few in ((True, True), (Batching(100), False)):
+        before = engine.stats().devices["cpu"].completed
+        assert_as_alone(
+            DOUBLE, [call], [await (await engine.load(models.parse(DOUBLE), batch=batch)).run(call)]
+        )
+        assert (engine.stats().devices["cpu"].completed - before < 200) == are_few
+
+
+async def test_it_counts_as_queued_while_it_waits(engine):
+    model = await engine.load(models.parse(DOUBLE), batch=Batching(4))
+    assert_as_alone(DOUBLE, [MANY] * 2, await together(engine, model, [MANY] * 2))

@@ -20,6 +20,7 @@ OPAQUE = "e = SequenceConstruct(x) a = SequenceAt(e, i0)"
         ("float[n, 2] x", "[q] y, a, b = DynamicQuantizeLinear(x)", "'q' (Dynamic", "float32 file"),
         ("float[n, 2] x", f"[odd] {OPAQUE} y = Neg(a)", "'odd' (SequenceConstruct)", "verify=False"),
         ("float[1, 2] x", "y = Neg(x)", "'x' has the fixed size 1", "dynamic batch axis"),
+        ("float[1, samples] x", "y = Neg(x)", "'x' has the fixed size 1", "dynamic batch axis"),
     ],
 )
 async def test_a_reason_names_the_model_the_node_and_what_to_do(
@@ -78,3 +79,12 @@ async def test_bad_calls_do_not_turn_batching_off(engine):
     model = await engine.load(lookup(), batch=True)
     await together(engine, model, [{"x": np.array([500])}] * 16)
     assert sizes(await together(engine, model, [{"x": np.array([5])}] * 3)) == [3] * 3
+
+
+async def test_calls_whose_indices_never_stay_within_their_rows(engine):
+    body = """d = Shape(x) n = Gather(d, i0) l = Gather(d, i1) r = Range(i0, n, i1) a = Mul(r, l)
+    i = Add(a, at) f = Reshape(x, vm1) y = Gather(f, i)"""
+    model = await engine.load(build("float[n, s] x, int64[n] at", body), batch=True)
+    assert sizes(await together(engine, model, [rows(1) | {"at": np.array([-1])}] * 10)) == [1] * 10
+    assert not model.batching.enabled
+    assert "'at'" in model.batching.reason

@@ -46,7 +46,8 @@ def depart(crew: Crew, seats: Sequence[Seat[Any]]) -> None:
     guard, layout = crew.guard, crew.guard.layout
     together = [seat for seat in seats if not seat.stopped] if guard.enabled else []
     if layout.rows.values and len(together) > 1:
-        together = [seat for seat in together if layout.may_join(seat.values)]
+        waiting, together = together, [seat for seat in together if layout.may_join(seat.values)]
+        guard.note_kept_out(len(waiting) - len(together))
     groups = {0: together}
     if len(lengths := {seat.fit.length for seat in together}) > 1:
         # A call that may not be padded can still share a run with others of its own length.

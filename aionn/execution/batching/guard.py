@@ -110,12 +110,26 @@ class Guard:
     def note_unmatched(self, first: Fit, second: Fit) -> None:
         """Two calls waited together, and the first had to run by itself."""
         if not self._batches[False] and (name := self.layout.differing_input(first, second)) is not None:
-            self._unmatched += 1
-            if self._unmatched >= _UNMATCHED_CALLS:
-                self._apart = (
-                    f"The input {name!r} has no axis for the rows, and differs from call to call. Pass "
-                    "the same array each time, or give it such an axis and name that in Batching(axes=...)."
-                )
+            self._note_apart(
+                1,
+                f"The input {name!r} has no axis for the rows, and differs from call to call. Pass the same "
+                "array each time, or give it such an axis and name that in Batching(axes=...).",
+            )
+
+    def note_kept_out(self, calls: int) -> None:
+        """So many calls had company, but numbers that the proof does not cover."""
+        if calls and not self._batches[False]:
+            names = sorted({name for check in self.layout.rows.values for name in check.names})
+            self._note_apart(
+                calls,
+                f"The model indexes its rows by {names}, and these calls would reach outside their own. Give "
+                "indices that are not negative, and masks of 0 and 1 with a 1 in each row.",
+            )
+
+    def _note_apart(self, calls: int, why: str) -> None:
+        self._unmatched += calls
+        if self._unmatched >= _UNMATCHED_CALLS:
+            self._apart = why
 
     def to_check(self, fits: Sequence[Fit], padded: bool) -> Sequence[int]:
         """The calls of this batch to run singly as well. The shortest has the most padding."""

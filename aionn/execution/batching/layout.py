@@ -101,7 +101,7 @@ class Layout:
     def own_inputs(self, joined: Values, fits: Sequence[Fit], index: int) -> Values:
         """One call's inputs, taken back out of the batch."""
         start, fit = sum(fit.rows for fit in fits[:index]), fits[index]
-        own = self._rows_of(joined, start, start + fit.rows)
+        own = self.rows_of(joined, start, start + fit.rows)
         if self.padding is not None and len({each.length for each in fits}) > 1:
             for name, axis in self.padding.input_axes.items():
                 own[name] = np.ascontiguousarray(own[name][_along(axis, 0, fit.length)])
@@ -114,28 +114,20 @@ class Layout:
                 return int(shape[axis])
         return 0
 
-    def cut(self, values: Values, most_rows: int) -> list[Values] | None:
-        """One call as parts of about equal size, or None if its rows are not known to stay apart. Blocks."""
-        if isinstance(fit := self.fit(values), str) or not self.may_join(values):
-            return None
-        count = math.ceil(fit.rows / most_rows)
-        ends = [fit.rows * part // count for part in range(count + 1)]
-        return [self._rows_of(values, start, end) for start, end in itertools.pairwise(ends)]
-
-    def rejoin(self, results: Sequence[Values], parts: Sequence[Values]) -> Values:
-        """The outputs of a call that ran in these parts. Blocks."""
+    def rejoin(self, results: Sequence[Values], counts: Sequence[int]) -> Values:
+        """The outputs of a call that ran in parts of so many rows. Blocks."""
         whole = dict(results[0])
         for name, axis in self.rows.output_axes.items():
             if axis is None:
                 continue
             pieces = [each[name] for each in results]
-            for piece, part in zip(pieces, parts, strict=True):
-                _check_sizes(name, piece, {axis: self.count(part)})
+            for piece, count in zip(pieces, counts, strict=True):
+                _check_sizes(name, piece, {axis: count})
             is_list = isinstance(pieces[0], list)
             whole[name] = list(itertools.chain(*pieces)) if is_list else np.concatenate(pieces, axis)
         return whole
 
-    def _rows_of(self, values: Values, start: int, end: int) -> Values:
+    def rows_of(self, values: Values, start: int, end: int) -> Values:
         return dict(values) | {
             name: np.ascontiguousarray(values[name][_along(axis, start, end)])
             for name, axis in self.rows.input_axes.items()

@@ -46,8 +46,8 @@ _IGNORE_ZEROS = ("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceSum", "ReduceSum
 _EXTREMES = ("ArgMax", "ArgMin", "ReduceMax", "ReduceMin")
 # What exports put in the place of minus infinity before they take a maximum.
 _BELOW_ALL_DATA = -1e9
-# A mask this low hides any score that has not overflowed, such as the lowest float32 that exports use.
-_BELOW_ALL_SCORES = -1e30
+# A mask this large hides any score that has not overflowed, such as the lowest float32 that exports use.
+_ABOVE_ALL_SCORES = 1e30
 _LOWEST_FLOAT = float(np.finfo(np.float32).min)
 
 
@@ -74,7 +74,11 @@ def _elementwise(step: Step) -> list[Value]:
                 return found
         if clears_nan and given[2] == ANYTHING:
             return contents.join([given[1], NOT_NEGATIVE])
-        return calculate(step.op, tuple(given), step.dtype, cell.is_real)
+        result = calculate(step.op, tuple(given), step.dtype)
+        if result.distance and not any(each.distance for each in given):
+            # The sum of ordinary numbers and a huge one has the sign of that only if they are smaller.
+            _note_margin(step, result.distance)
+        return result
 
     output = range(-max(value.rank for value, _ in operands), 0)
     return [step.combine(operands, output, content, stretch=True)]
@@ -92,9 +96,7 @@ def _clears_nan(step: Step) -> bool:
 def _cast_like(step: Step) -> list[Value]:
     data = step.data(0)
     step.claim(1)
-    return [
-        step.make(data.sizes, lambda region: calculate("Cast", (data.content(region),), step.dtype, False))
-    ]
+    return [step.make(data.sizes, lambda region: calculate("Cast", (data.content(region),), step.dtype))]
 
 
 def _clip(step: Step) -> list[Value]:
@@ -108,7 +110,7 @@ def _clip(step: Step) -> list[Value]:
     def content(cell: Cell) -> Content:
         result = moved(cell)
         for op, bound in bounds:
-            result = calculate(op, (result, bound), step.dtype, cell.is_real)
+            result = calculate(op, (result, bound), step.dtype)
         return result
 
     return [step.combine([(data, range(data.rank))], range(data.rank), content)]
@@ -130,10 +132,14 @@ def is_drowned(step: Step, padding: Content, kept: Content) -> bool:
         return True
     if not (padding.is_hugely_negative and kept.outweighs_a_mask):
         return False
-    if padding.high > _BELOW_ALL_SCORES:
-        margins = step.notes.margins
-        margins[step.node] = min(margins.get(step.node, math.inf), -padding.high)
+    _note_margin(step, -padding.high)
     return True
+
+
+def _note_margin(step: Step, margin: float) -> None:
+    if margin < _ABOVE_ALL_SCORES:
+        margins = step.notes.margins
+        margins[step.node] = min(margins.get(step.node, math.inf), margin)
 
 
 def _never_wins(step: Step, cell: Cell) -> bool:
@@ -183,7 +189,7 @@ def _reduce(step: Step) -> list[Value]:
             return ZERO if source == ZERO else NOT_NEGATIVE
         if step.op in ("ReduceL1", "ReduceL2", "ReduceSumSquare") and source.is_ordinary:
             return NOT_NEGATIVE
-        if step.op in ("ReduceLogSum", "ReduceProd") and not cell.is_real:
+        if step.op in ("ReduceLogSum", "ReduceProd"):
             return ANYTHING
         return computed(cell) if source.is_ordinary else ANYTHING
 
@@ -206,7 +212,7 @@ def _softmax(step: Step) -> list[Value]:
         ):
             if not drowned:
                 raise unsure_mask() if padding.is_hugely_negative else leak()
-        elif not cell.is_real and not _has_finite_peak(step, real, kept, padding):
+        elif not _has_finite_peak(step, real, kept, padding):
             return ANYTHING
         if step.op == "LogSoftmax":
             return ORDINARY if moved(cell).is_ordinary else ANYTHING
@@ -297,14 +303,10 @@ def _matmul(step: Step) -> list[Value]:
         result = contract(step, operands, output)
     if step.op.endswith("Gemm") and step.given(bias := 6 if is_quantized else 2):
         operands = [from_the_right(result), from_the_right(step.data(bias))]
-        result = step.combine(operands, range(-2, 0), _scaled, stretch=True)
+        result = step.combine(operands, range(-2, 0), stretch=True)
     elif step.attribute("activation"):
-        result = step.combine([from_the_right(result)], range(-2, 0), _scaled)
+        result = step.combine([from_the_right(result)], range(-2, 0))
     return [result]
-
-
-def _scaled(cell: Cell) -> Content:
-    return contents.mixed(cell.contents(), is_real=False)
 
 
 def _einsum(step: Step) -> list[Value]:

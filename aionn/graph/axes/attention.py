@@ -55,7 +55,7 @@ def _attend(
         if not all(each.is_ordinary for each in padded[: len(sources)]):
             raise leak()
         if is_causal and not masks:
-            return ORDINARY
+            return ORDINARY if is_finite else ANYTHING
         hidden, kept = padded[-1], cell.kept(step.subject)[-1]
         if is_causal:  # It hides the padding, and is sure to show a query only itself.
             is_hidden = True
@@ -65,7 +65,7 @@ def _attend(
             is_safe = is_hidden and (is_drowned(step, hidden, kept) if is_additive else kept == UNIT)
         if not is_safe:
             raise unsure_mask() if is_hidden else leak()
-        return ORDINARY
+        return ORDINARY if is_finite else ANYTHING
 
     return step.combine(operands, output, content, crossed="key", sizes=sizes)
 

@@ -27,19 +27,33 @@ Cast CastLike Concat Dropout Expand Flatten Gather GatherElements GatherND Ident
 Split Squeeze Tile Transpose Trilu Unsqueeze Where
 """
 _SHRINKING = "Abs Gelu ReduceMax ReduceMean ReduceMin Relu"
-_WITHIN_ONE = """
-And Cos Equal Erf Greater GreaterOrEqual IsNaN Less LessOrEqual Not Or Sigmoid Sign Sin Softmax Tanh
-"""
+_WITHIN_ONE = "Cos Erf Sigmoid Sin Softmax Tanh"
+_FLAGS = "And Equal Greater GreaterOrEqual IsNaN Less LessOrEqual Not Or"
 
 
 class Bound(NamedTuple):
-    """No element is larger than `size`, apart from what a mask adds if it is `masked`."""
+    """No element is larger than `size` plus `mask`.
+
+    Attributes:
+        mask: The part that is a huge constant, or 0 in its place. The walk has followed that part exactly.
+        is_flag: It is made of masks, comparisons and constants alone.
+    """
 
     size: float
-    masked: bool = False
+    mask: float = 0
+    is_flag: bool = False
+
+    @property
+    def total(self) -> float:
+        return self.size + self.mask
 
 
 _UNBOUNDED = Bound(math.inf)
+
+
+def _settled(bound: Bound) -> Bound:
+    """The walk follows a constant only while it is huge."""
+    return Bound(bound.total, 0, bound.is_flag) if spanning([bound.mask]).is_ordinary else bound
 
 
 def largest_safe_input(
@@ -69,28 +83,33 @@ class _Bounds:
         for name, spec in self._outline.graph.inputs.items():
             kind = "" if spec.dtype is None else spec.dtype.kind
             limit = 1 if kind == "b" else limits.get(name, limits[None] if kind == "f" else math.inf)
-            self._bounds[name] = Bound(limit)
+            self._bounds[name] = Bound(limit, is_flag=kind == "b" or name in limits)
         margins = dict(self._walk.notes.margins)
         for node in self._outline.nodes:
-            if node in margins and not 2 * self._scores(node) + _VANISHING < margins.pop(node):
+            try:
+                bound = _UNBOUNDED if node.domain or not node.inputs else self._bound(node)
+                scores = self._scores(node, bound) if node in margins else 0
+            except (LookupError, TypeError, ValueError):  # The runtime has its own words for such a node.
+                bound, scores = _UNBOUNDED, math.inf
+            if node in margins and not 2 * scores + _VANISHING < margins.pop(node):
                 return node
-            bound = _UNBOUNDED if node.domain or not node.inputs else self._bound(node)
-            self._bounds.update(dict.fromkeys(node.outputs, _UNBOUNDED if math.isnan(bound.size) else bound))
+            self._bounds.update(dict.fromkeys(node.outputs, _UNBOUNDED if math.isnan(bound.total) else bound))
         # Those that are left lie in branches.
         return next(iter(margins), None)
 
-    def _scores(self, node: Node) -> float:
+    def _scores(self, node: Node, output: Bound) -> float:
         if node.key == "Attention":
             query, key, _, mask = (self._of(name) for name in node.inputs[:4])
             scale = abs(node.attributes.get("scale") or 1)
-            return self._size(node.inputs[0], -1) * scale * query.size * key.size + mask.size
-        return math.inf if node.domain else self._of(node.inputs[0]).size
+            return self._size(node.inputs[0], -1) * scale * query.total * key.total + mask.size
+        is_reduction = node.key == "Softmax" or node.key.startswith(("Arg", "LogSoftmax", "Reduce"))
+        return self._of(node.inputs[0]).size if is_reduction else output.size
 
     def _of(self, name: str) -> Bound:
         if name not in self._outline.constants:
             return self._bounds.get(name, _UNBOUNDED)
         least, most, *_ = self._magnitudes(name)
-        return Bound(0, masked=True) if least == most and not spanning([most]).is_ordinary else Bound(most)
+        return _settled(Bound(0, most, is_flag=True)) if least == most else Bound(most)
 
     def _read_magnitudes(self, name: str) -> tuple[float, ...]:
         """A constant's least and greatest, and for a matrix the greatest sums along its two axes."""
@@ -107,41 +126,38 @@ class _Bounds:
 
     def _bound(self, node: Node) -> Bound:
         op, inputs = node.op, [name for name in node.inputs if name]
-        if op in _WITHIN_ONE.split():
-            return Bound(1)
+        if op in _WITHIN_ONE.split() or op in _FLAGS.split():
+            return Bound(1, is_flag=op in _FLAGS.split())
         if op in _MOVES.split():
             data = inputs[1:] if op == "Where" else inputs if op in ("Concat", "Max", "Min") else inputs[:1]
-            sizes, masks = zip(*map(self._of, data), strict=True)
-            return Bound(max(sizes), any(masks))
+            sizes, masks, flags = zip(*map(self._of, data), strict=True)
+            return Bound(max(sizes), max(masks), all(flags))
         if op == "LayerNormalization" and node.attributes.get("axis", -1) == -1:
-            scale, *bias = map(self._of, inputs[1:])
-            bound = math.sqrt(self._size(inputs[0], -1)) * scale.size + sum(each.size for each in bias)
-            return _UNBOUNDED if any(each.masked for each in (scale, *bias)) else Bound(bound)
+            scale, *bias = (self._of(name).total for name in inputs[1:])
+            return Bound(math.sqrt(self._size(inputs[0], -1)) * scale + sum(bias))
         if op in ("Add", "Sub", "Mul", "Div"):
-            return self._arithmetic(op, *inputs)
-        first = self._of(inputs[0])
-        if first.size == math.inf or any(self._of(name).masked for name in inputs):
+            return _settled(self._arithmetic(op, *inputs))
+        if (first := self._of(inputs[0]).total) == math.inf:
             return _UNBOUNDED
         if op in _SHRINKING.split() or op == "Attention":
-            return self._of(inputs[2]) if op == "Attention" else first
+            return Bound(self._of(inputs[2]).total if op == "Attention" else first)
         return Bound(self._product(node, inputs)) if op in ("Einsum", "Gemm", "MatMul") else _UNBOUNDED
 
     def _arithmetic(self, op: str, left_name: str, right_name: str) -> Bound:
         left, right = self._of(left_name), self._of(right_name)
-        masked = left.masked or right.masked
+        is_flag = left.is_flag and right.is_flag
         if op in ("Add", "Sub"):
-            return Bound(left.size + right.size, masked)
-        constants = self._outline.constants
+            return Bound(left.size + right.size, left.mask + right.mask, is_flag)
         if op == "Div":
-            least = self._magnitudes(right_name)[0] if right_name in constants else 0
-            return Bound(left.size / least, left.masked) if least else _UNBOUNDED
-        if Bound(0, masked=True) in (left, right):
-            return Bound(0, masked=True)
-        is_scaled = left_name in constants or right_name in constants
-        return Bound(left.size * right.size, masked) if is_scaled or not masked else _UNBOUNDED
+            least = self._magnitudes(right_name)[0] if right_name in self._outline.constants else 0
+            return Bound(left.size / least, left.mask / least, is_flag) if least else _UNBOUNDED
+        for masked, factor in ((left, right), (right, left)):
+            if masked.mask and factor.is_flag and not factor.mask:
+                return Bound(masked.size * factor.size, masked.mask * factor.size, is_flag)
+        return Bound(left.total * right.total, 0, is_flag)
 
     def _product(self, node: Node, inputs: Sequence[str]) -> float:
-        sizes = [self._of(name).size for name in inputs]
+        sizes = [self._of(name).total for name in inputs]
         if node.op == "Einsum":
             labels, output = einsum_labels(
                 node.attributes["equation"], [self._walk.read(n).rank for n in inputs]

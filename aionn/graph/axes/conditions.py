@@ -62,6 +62,10 @@ class MaskCheck(NamedTuple):
     hides: float
     keeps: float | None
 
+    @property
+    def names(self) -> list[str]:
+        return [self.name]
+
     def holds(self, inputs: Mapping[str, Any]) -> bool:
         mask: Array = inputs[self.name]
         kept = mask != self.hides if self.keeps is None else mask == self.keeps

@@ -1,8 +1,8 @@
 """What a region of a tensor may hold, and what element-wise ops make of it.
 
-Real data is taken to give ordinary numbers: finite, and small beside the -10,000 or less that masks add.
-Among ordinary numbers only exact values and signs are followed, so no conclusion rests on their bound.
-`padding` turns this assumption into checks on each call, with the help of `bounds`.
+Inputs and weights are ordinary numbers: finite, and small beside the -10,000 or less that masks add. Among
+ordinary numbers only exact values and signs are followed. A conclusion that rests on their size is noted as a
+margin, which `bounds` turns into a check on each call.
 """
 
 from __future__ import annotations
@@ -41,6 +41,11 @@ class Content(NamedTuple):
         return self.high <= -_HUGE
 
     @property
+    def distance(self) -> float:
+        """How far it stays from 0, if it is a range of huge numbers of one sign. Else 0."""
+        return max(self.low, -self.high) if self.value is None and max(self.low, -self.high) >= _HUGE else 0
+
+    @property
     def outweighs_a_mask(self) -> bool:
         return self.low >= -_ORDINARY_BOUND
 
@@ -49,6 +54,7 @@ ANYTHING = Content(-math.inf, math.inf)
 ORDINARY = Content(-_ORDINARY_BOUND, _ORDINARY_BOUND)
 NOT_NEGATIVE = Content(0.0, _ORDINARY_BOUND)
 POSITIVE = Content(_TINY, _ORDINARY_BOUND)
+_AT_LEAST_ONE = Content(1.0, _ORDINARY_BOUND)
 ZERO = Content(0.0, 0.0)
 UNIT = Content(1.0, 1.0)
 
@@ -77,9 +83,9 @@ def join(contents: Iterable[Content]) -> Content:
     return spanning(bound for content in distinct for bound in content[:2])
 
 
-def mixed(contents: Iterable[Content], *, is_real: bool) -> Content:
+def mixed(contents: Iterable[Content]) -> Content:
     """The result of an op, such as a layer, that turns ordinary numbers into ordinary numbers."""
-    return ORDINARY if is_real or all(content.is_ordinary for content in contents) else ANYTHING
+    return ORDINARY if all(content.is_ordinary for content in contents) else ANYTHING
 
 
 def _fold(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -137,7 +143,7 @@ _ORDERS = {
 
 
 @functools.lru_cache(maxsize=4096)
-def calculate(op: str, operands: tuple[Content, ...], dtype: np.dtype[Any] | None, is_real: bool) -> Content:
+def calculate(op: str, operands: tuple[Content, ...], dtype: np.dtype[Any] | None) -> Content:
     """What an element-wise op gives, in `dtype`."""
     if op == "Where":
         condition, chosen, other = operands
@@ -149,10 +155,7 @@ def calculate(op: str, operands: tuple[Content, ...], dtype: np.dtype[Any] | Non
     if op in _ORDERS and (decided := _ordered(op, *operands)) is not None:
         return decided
     with np.errstate(all="ignore"):
-        content = operands[0] if op == "Cast" else _unrounded(op, operands)
-        if is_real and content.value is None and not content.is_ordinary and _stays_ordinary(op, operands):
-            content = ORDINARY
-        return _stored(content, dtype)
+        return _stored(operands[0] if op == "Cast" else _unrounded(op, operands), dtype)
 
 
 def _ordered(op: str, left: Content, right: Content) -> Content | None:
@@ -190,6 +193,11 @@ def _unrounded(op: str, operands: Sequence[Content]) -> Content:
     if ANYTHING in operands or (op == "Mul" and _may_multiply_zero_by_infinity(operands)):
         return ANYTHING
     are_ordinary = _stays_ordinary(op, operands)
+    # For `log(1 + x)`, whose sign matters to a maximum over the padding.
+    if op == "Add" and are_ordinary and UNIT in operands and min(operand.low for operand in operands) >= 0:
+        return _AT_LEAST_ONE
+    if op == "Log" and operands[0] == _AT_LEAST_ONE:
+        return NOT_NEGATIVE
     if op in _MONOTONE and len(operands) <= 4:
         ranges = [np.array((signs(operand) if are_ordinary else operand)[:2]) for operand in operands]
         ends = [_MONOTONE[op](*corner) for corner in itertools.product(*ranges)]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 
-from aionn.graph.axes.contents import Content, join, mixed
+from aionn.graph.axes.contents import Content, join, mixed, spanning
 from aionn.graph.axes.indices import index_of
 from aionn.graph.axes.rules import Refusal
 from aionn.graph.axes.sizes import FOLLOWED, ONE, added, constant, negated, product
@@ -78,9 +78,20 @@ def _picked(
         # What the padding chooses need not be a real position.
         if crossed is not None and not (cell.is_real or is_first):
             return join(data[0].contents.values())
-        return cell.along(Zone.REAL)[1]
+        picks, picked = cell.along(Zone.REAL)
+        # A large table is not read, but for the one entry that only the padding may ever ask for.
+        if step.op == "Gather" and not (cell.is_real or data[0].contents) and picks.value is not None:
+            return _entry(step, int(picks.value)) or picked
+        return picked
 
     return step.combine([indices, source], output, content, crossed=crossed)
+
+
+def _entry(step: Step, index: int) -> Content | None:
+    name = step.node.inputs[0]
+    if step.attribute("axis", 0) or (entry := step.outline.entry(name, index)) is None:
+        return None
+    return spanning([entry.min(), entry.max()])
 
 
 def _gather(step: Step) -> list[Value]:
@@ -137,9 +148,7 @@ def _scattered(
 
     def content(region: Region) -> Content:
         sources = [data[0].content(region), *(value.contents.values() or [value.content()])]
-        return (
-            join(sources) if step.attribute("reduction", "none") == "none" else mixed(sources, is_real=False)
-        )
+        return join(sources) if step.attribute("reduction", "none") == "none" else mixed(sources)
 
     return [step.make(data[0].sizes, content)]
 

@@ -36,9 +36,9 @@ def by_sample(value: Value) -> Operand:
     return value, [0, *[None] * (value.rank - 1)]
 
 
-def _dividing(cell: Cell) -> Content:
-    """What an op gives that divides by a norm, which may be 0 in the padding."""
-    return ORDINARY if cell.is_real else ANYTHING
+def _dividing(_cell: Cell) -> Content:
+    """What an op gives that divides by a norm, which may be 0."""
+    return ANYTHING
 
 
 def _layer_content(step: Step) -> Callable[[Cell], Content]:

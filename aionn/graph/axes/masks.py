@@ -108,7 +108,7 @@ def _other_fills(outline: Outline, mask: str, zeros: Mapping[str, Any]) -> Itera
 def _compared_ids(outline: Outline, names: set[str]) -> dict[tuple[str, int], None]:
     found: dict[tuple[str, int], None] = {}
     for node in with_bodies(outline.nodes):
-        if node.key != "Equal":
+        if node.key != "Equal" or len(node.inputs) != 2:
             continue
         operands = list(map(outline.origin, node.inputs))
         for name, other in (operands, operands[::-1]):

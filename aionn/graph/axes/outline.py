@@ -20,6 +20,7 @@ from aionn.graph.flat import FlatGraph, FlatNode
 from aionn.graph.flatten import flatten
 from aionn.graph.model import Graph
 from aionn.graph.specs import numpy_dtype, spec_of
+from aionn.graph.weights import RAW_DATA, is_stub, locate
 from aionn.tensors import Array, TensorSpec
 
 if TYPE_CHECKING:
@@ -90,6 +91,7 @@ class Outline:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._model = model = flatten(graph._skeleton, graph._blobs, None)
+        self._blobs = {**graph._blobs, **model.added_blobs}
         self.constants = model.constants
         self.wanted: set[str] = set()
         self.nodes = self._body(model.graph).nodes
@@ -102,8 +104,19 @@ class Outline:
     def constant(self, name: str) -> Array:
         return self.array(self.constants[name])
 
+    def entry(self, name: str, index: int) -> Array | None:
+        """One place on the first axis of a large constant of floats, without reading the rest."""
+        tensor, dtype = self.constants.get(name), self.dtypes.get(name)
+        if tensor is None or dtype is None or dtype.kind != "f" or not is_stub(tensor) or not tensor.dims:
+            return None
+        field, span = locate(tensor, self._blobs)
+        if field != RAW_DATA or not 0 <= index < tensor.dims[0]:
+            return None
+        length = len(span) // tensor.dims[0]
+        return np.frombuffer(span.blob.read(span.offset + index * length, length), dtype)
+
     def array(self, tensor: TensorProto) -> Array:
-        return load_array(tensor, {**self.graph._blobs, **self._model.added_blobs})
+        return load_array(tensor, self._blobs)
 
     def inferred(self, name: str) -> TensorSpec:
         """The value's type by full shape inference, which the first call runs."""

@@ -179,12 +179,17 @@ def _mask_checks(
         yield MaskCheck(spec.name, axis, Kept.ALL, fill.value, keeps[-1])
 
 
+def _is_natural(spec: TensorSpec, fill: float) -> bool:
+    """Whether a padded input is taken to have no negative number, as ids and masks have not."""
+    return spec.dtype is not None and spec.dtype.kind in "biu" and fill >= 0
+
+
 def _contents(spec: TensorSpec, padding: Content, mask: MaskCheck | None) -> dict[Region, Content]:
-    real = kept = NOT_NEGATIVE if spec.dtype == np.bool_ else ORDINARY
+    real = kept = NOT_NEGATIVE if _is_natural(spec, padding.low) else ORDINARY
     if not padding.is_ordinary and spec.dtype is not None and spec.dtype.kind == "f":
         real = kept = join([real, padding])  # real data may be as extreme as its fill
     if mask is not None:
-        kept = ORDINARY._replace(unlike=mask.hides) if mask.keeps is None else spanning([mask.keeps])
+        kept = real._replace(unlike=mask.hides) if mask.keeps is None else spanning([mask.keeps])
         real = kept if mask.kept is Kept.ALL else real
     return {(Zone.REAL,): real, (Zone.KEPT,): kept, (Zone.PADDING,): padding}
 
@@ -199,4 +204,5 @@ def _ranges(
         is_whole = spec.dtype.kind in "iu"
         limit = limits.get(name, _LARGEST_INTEGER if is_whole else limits[None])
         fill = float(fills.get(name, 0))
-        yield RangeCheck(name, min(-limit, fill), max(limit, fill))
+        low = 0 if name in fills and _is_natural(spec, fill) else min(-limit, fill)
+        yield RangeCheck(name, low, max(limit, fill))

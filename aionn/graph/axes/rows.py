@@ -133,10 +133,11 @@ def _choices(specs: Sequence[TensorSpec], stated: Stated) -> Iterator[Axes]:
             first[spec.name] = next(iter(named), 0)
     yield from filter(None, ({**given, **axes} for axes in _subsets(free, first)))
     # A state may have its rows second, and reach them only through a Reshape.
-    if len(first) < len(free):
+    if (given or first) and len(first) < len(free):
         yield {**given, **{spec.name: first.get(spec.name, _open_axes(spec)[0]) for spec in free}}
-    # Recurrent layers take time first. But an axis that the model calls its batch is not second-guessed.
-    if not given and not _BATCH_LABEL.fullmatch(str(label)):
+    # Recurrent layers take time first. But an axis that the model calls its batch is not second-guessed,
+    # and a first axis of size 1 is a batch axis that was fixed.
+    if not (given or _BATCH_LABEL.fullmatch(str(label)) or all((spec.shape or ())[0] == 1 for spec in free)):
         later = {spec.name: axes[0] for spec in free if (axes := [at for at in _open_axes(spec) if at])}
         yield from filter(None, [later])
 

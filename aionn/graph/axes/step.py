@@ -41,7 +41,7 @@ class Notes:
     Attributes:
         doubt: The first thing that could not be told.
         masks: What each call's masks must meet.
-        margins: Nodes that ignore the padding only while their input is far smaller than this.
+        margins: Nodes whose rule holds only while their data, apart from a mask, is far smaller than this.
         crossed: Whether any node works across the padded axis.
     """
 
@@ -97,7 +97,7 @@ def first_moved(cell: Cell) -> Content:
 
 
 def computed(cell: Cell) -> Content:
-    return mixed(cell.contents(), is_real=cell.is_real)
+    return mixed(cell.contents())
 
 
 class Step:

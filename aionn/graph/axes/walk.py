@@ -163,7 +163,8 @@ class Walk:
             reason, advice = _KNOWN_TO_MIX[key]
             raise Refusal(reason, advice=advice)
         if key not in _RULES:
-            if any(value and value.counts and not value.indices for value in step.inputs):
+            # A Loop that counts the rows may well take them one at a time.
+            if key != "Loop" and any(value and value.counts and not value.indices for value in step.inputs):
                 raise step.counting()
             raise Refusal(f"is not known to be independent along {self._subject.axis}", certain=False)
         try:
@@ -192,7 +193,7 @@ class Walk:
 
     def _steady_outputs(self, node: Node, inputs: Sequence[Value | None]) -> list[Value]:
         """What a node gives whose inputs are the same in both runs."""
-        content = mixed((value.content() for value in inputs if value), is_real=False)
+        content = mixed(value.content() for value in inputs if value)
         return [Value(None, {(): ANYTHING if node.bodies else content})] * len(node.outputs)
 
     def _branches(self, node: Node, condition: Value) -> Sequence[Value]:
