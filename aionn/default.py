@@ -14,6 +14,7 @@ from aionn.engine import Engine
 from aionn.execution.batching.settings import Batching
 from aionn.execution.loading.load import Progress, start_download
 from aionn.graph import ModelSource
+from aionn.inputs import Table
 from aionn.memory.memory import Memory
 from aionn.model import CompiledModel
 from aionn.scheduling.queue import Priority
@@ -41,7 +42,9 @@ async def load(
     batch: bool | Batching | None = None,
     priority: Priority = Priority.MEDIUM,
     cache_dir: str | os.PathLike[str] | None = None,
-    samples: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    samples: Mapping[str, Any] | Table | Sequence[Mapping[str, Any] | Table] | None = None,
+    name: str | None = None,
+    columns: Iterable[str] | None = None,
 ) -> CompiledModel:
     """Read a model and prepare it on the default engine.
 
@@ -50,6 +53,8 @@ async def load(
     automatically and may fall back to the CPU. With `batch`, calls that wait together share a run.
     `priority` is the default for its calls. `cache_dir` keeps compiled models and measurements between
     runs. `samples` are typical inputs, on which several candidate devices are timed and checked.
+    `name` is what logs, errors and statistics call the model. `columns` names the columns of its one
+    matrix input, in the order of training, so that a table's columns go by name.
     """
     return await _default_engine().load(
         source,
@@ -59,6 +64,8 @@ async def load(
         priority=priority,
         cache_dir=cache_dir,
         samples=samples,
+        name=name,
+        columns=columns,
     )
 
 

@@ -25,6 +25,7 @@ from aionn.execution.options import check_priority
 from aionn.execution.runtime import CustomOp, Runtime
 from aionn.execution.tracing import Trace
 from aionn.graph import ModelSource
+from aionn.inputs import Table, check_columns
 from aionn.memory.memory import Memory
 from aionn.model import CompiledModel
 from aionn.scheduling.queue import Priority
@@ -121,7 +122,9 @@ class Engine:
         batch: bool | Batching | None = None,
         priority: Priority = Priority.MEDIUM,
         cache_dir: str | os.PathLike[str] | None = None,
-        samples: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        samples: Mapping[str, Any] | Table | Sequence[Mapping[str, Any] | Table] | None = None,
+        name: str | None = None,
+        columns: Iterable[str] | None = None,
     ) -> CompiledModel:
         """Read a model and prepare it on this engine. See `aionn.load`."""
         check_priority(priority)
@@ -136,6 +139,8 @@ class Engine:
             )
         if not isinstance(fallback, bool | None):
             raise BadDataError(f"fallback must be True, False or None, not {fallback!r}")
+        if name is not None and not (isinstance(name, str) and name.strip() and name.isprintable()):
+            raise BadDataError(f"name must be one line of text, not {name!r:.60}")
         explicit = listed is not None
         request = Request(
             source,
@@ -145,6 +150,8 @@ class Engine:
             check_batching(batch),
             check_cache_dir(cache_dir),
             samples,
+            name,
+            check_columns(columns),
         )
         loading = Loading(self._runtime, request)
         try:

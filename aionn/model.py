@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
+
+from numpy import ndarray
 
 from aionn import loops
 from aionn.arguments import check_count
@@ -12,7 +15,7 @@ from aionn.execution.batching.settings import BatchingStatus
 from aionn.execution.dispatch import Dispatcher
 from aionn.execution.reusable import Burst, Execution
 from aionn.execution.streaming import stream
-from aionn.inputs import name_arguments
+from aionn.inputs import Table, is_table
 from aionn.inputs.samples import make_up_inputs
 from aionn.planning import Plan
 from aionn.report import Measurement, Outputs
@@ -39,6 +42,12 @@ class CompiledModel:
     def name(self) -> str:
         """What messages, logs and statistics call it."""
         return self._loaded.graph.name
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        """The file's `metadata_props`, read-only."""
+        entries = self._loaded.graph._skeleton.metadata_props
+        return MappingProxyType({_as_text(entry.key): _as_text(entry.value) for entry in entries})
 
     @property
     def inputs(self) -> Mapping[str, TensorSpec]:
@@ -81,15 +90,19 @@ class CompiledModel:
     async def __call__(self, /, *values: Any, **named: Any) -> Outputs:
         """The short form of `run`. Keywords are always input names."""
         if values:
-            if not named and len(values) == 1 == len(self._positions) and type(values[0]) is not dict:
+            if (
+                not named
+                and len(values) == 1 == len(self._positions)
+                and (type(values[0]) is ndarray or not (type(values[0]) is dict or is_table(values[0])))
+            ):
                 named = {self._positions[0]: values[0]}
             else:
-                named = name_arguments(self.inputs, values, named)
+                named = self._loaded.matcher.name_arguments(values, named)
         return await self._dispatcher.run(named, None, self._dispatcher.defaults)
 
     async def run(
         self,
-        inputs: Mapping[str, Any],
+        inputs: Mapping[str, Any] | Table,
         outputs: Mapping[str, Any] | None = None,
         *,
         timeout: float | None = None,
@@ -98,6 +111,7 @@ class CompiledModel:
     ) -> Outputs:
         """Run the model once. Cancelling the await stops the work.
 
+        `inputs` maps names to values, or is a pandas, Polars or Arrow table.
         `outputs` maps names to the caller's buffers; the engine allocates the others. Inputs and
         buffers are borrowed until the await ends. Times are seconds.
         """
@@ -106,7 +120,7 @@ class CompiledModel:
 
     def execution(
         self,
-        inputs: Mapping[str, Any],
+        inputs: Mapping[str, Any] | Table,
         outputs: Mapping[str, Any] | None = None,
         *,
         timeout: float | None = None,
@@ -129,9 +143,9 @@ class CompiledModel:
     ) -> AsyncGenerator[Any, None]:
         """`async for out in model.map(items)`: the outputs for each item, in order.
 
-        An item is a mapping of inputs, a tuple of them, or the one input. At most `concurrency` items
-        are taken and not yet yielded. A failure is raised in its item's place, or with `return_errors`
-        yielded there. The other arguments apply to each call.
+        An item is a mapping of inputs, a tuple of them, a table, or the one input. At most `concurrency`
+        items are taken and not yet yielded. A failure is raised in its item's place, or with
+        `return_errors` yielded there. The other arguments apply to each call.
         """
         if concurrency is None:
             guard, workers = self._loaded.guard, max(d.lane.workers for d in self._loaded.devices.values())
@@ -142,7 +156,7 @@ class CompiledModel:
             self._dispatcher, items, options, check_count("concurrency", concurrency, least=1), return_errors
         )
 
-    async def warm_up(self, inputs: Mapping[str, Any] | None = None) -> None:
+    async def warm_up(self, inputs: Mapping[str, Any] | Table | None = None) -> None:
         """Run the model a few times, so that its first callers do not pay for cold caches and estimates.
 
         Without `inputs`, valid-looking ones are made up, which a model may refuse with `BAD_DATA`.
@@ -186,3 +200,8 @@ class CompiledModel:
 
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
+
+
+def _as_text(text: str | bytes) -> str:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    return text.decode(errors="replace") if isinstance(text, bytes) else text

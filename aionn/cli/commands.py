@@ -12,15 +12,21 @@ import typer
 import aionn
 from aionn.cli import views
 from aionn.cli.bench import Comparison, Timing, compare_devices, devices_to_compare, measure
-from aionn.cli.files import check_destinations, named_paths, save_output
+from aionn.cli.dialect import Dialect
+from aionn.cli.files import check_destinations, parse_paths, save_output
 from aionn.cli.loading import InputOptions, Inputs, LoadedModel, ModelOptions, open_model, working
 from aionn.cli.options import (
+    ColumnNames,
+    DecimalComma,
+    Delimiter,
     Devices,
     Dimensions,
+    Encoding,
     Fallback,
     Files,
     Json,
     Model,
+    Name,
     Seed,
     Threads,
     Timeout,
@@ -60,10 +66,18 @@ def run(
     files: Files = None,
     save: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=FILE", help="Save an output as .npy or .json. Repeatable."),
+        typer.Option(
+            metavar="[NAME=]FILE",
+            help="Save an output as .npy, .json or .csv, or all as one .csv. Repeatable.",
+        ),
     ] = None,
+    columns: ColumnNames = None,
+    delimiter: Delimiter = ",",
+    decimal_comma: DecimalComma = False,
+    encoding: Encoding = "utf-8",
     dim: Dimensions = None,
     seed: Seed = 0,
+    name: Name = None,
     device: Devices = None,
     fallback: Fallback = None,
     threads: Threads = None,
@@ -71,19 +85,20 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run a model once and show its outputs."""
-    input_options = InputOptions(files or (), dim or (), seed)
-    destinations = named_paths(save or ())
+    dialect = Dialect.from_options(delimiter, decimal_comma, encoding)
+    input_options = InputOptions(files or (), dim or (), seed, columns, dialect)
+    destinations = parse_paths(save or (), [".csv"])
 
     async def run_once() -> tuple[LoadedModel, Inputs, aionn.Outputs]:
-        async with open_model(ModelOptions(model, device or None, fallback, threads)) as loaded:
+        async with open_model(ModelOptions(model, device or None, fallback, threads, name)) as loaded:
             check_destinations(destinations, loaded.model.outputs)
             inputs = input_options.complete(loaded.model.inputs)
             with working("Running"), inputs.explaining_refusal():
                 return loaded, inputs, await loaded.model.run(inputs.values, timeout=timeout)
 
     loaded, inputs, outputs = anyio.run(run_once)
-    for name, path in destinations.items():
-        save_output(name, outputs[name], path)
+    for output, path in destinations:
+        save_output(output, outputs, path, dialect)
     views.show_run(loaded, inputs, outputs, as_json=as_json)
 
 
@@ -91,6 +106,7 @@ def run(
 def inspect(
     model: Model,
     draw: Annotated[Path | None, typer.Option(metavar="FILE.svg", help="Draw the plan as a picture.")] = None,
+    name: Name = None,
     device: Devices = None,
     fallback: Fallback = None,
     threads: Threads = None,
@@ -101,7 +117,7 @@ def inspect(
         raise aionn.BadDataError(f"--draw writes SVG, so its file must end in .svg, not {draw.name!r}")
 
     async def load() -> LoadedModel:
-        async with open_model(ModelOptions(model, device or None, fallback, threads)) as loaded:
+        async with open_model(ModelOptions(model, device or None, fallback, threads, name)) as loaded:
             await loaded.settle()
             return loaded
 
@@ -128,8 +144,13 @@ def bench(
     compare: Annotated[
         bool, typer.Option(help="Also time each device: those given, or all that are present.")
     ] = True,
+    columns: ColumnNames = None,
+    delimiter: Delimiter = ",",
+    decimal_comma: DecimalComma = False,
+    encoding: Encoding = "utf-8",
     dim: Dimensions = None,
     seed: Seed = 0,
+    name: Name = None,
     device: Devices = None,
     fallback: Fallback = None,
     threads: Threads = None,
@@ -137,8 +158,9 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Measure latency and throughput, for one caller and for many, and compare the devices."""
-    input_options = InputOptions(files or (), dim or (), seed)
-    options = ModelOptions(model, device or None, fallback, threads)
+    dialect = Dialect.from_options(delimiter, decimal_comma, encoding)
+    input_options = InputOptions(files or (), dim or (), seed, columns, dialect)
+    options = ModelOptions(model, device or None, fallback, threads, name)
 
     async def measure_all() -> tuple[LoadedModel, Inputs, list[Timing], list[Comparison]]:
         async with open_model(options) as loaded:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
@@ -12,9 +13,17 @@ from typing import Any
 from rich.progress import DownloadColumn, TimeElapsedColumn, TransferSpeedColumn
 
 import aionn
-from aionn.cli.files import named_paths, read_input, with_declared_keys
+from aionn.cli.dialect import Dialect
+from aionn.cli.files import (
+    INPUT_SUFFIXES,
+    is_table_file,
+    parse_paths,
+    read_inputs,
+    read_table,
+    with_declared_keys,
+)
 from aionn.cli.terminal import progress_bar
-from aionn.inputs import nearest_hint, read_value
+from aionn.inputs import ColumnMatcher, check_columns, nearest_hint, read_value
 from aionn.inputs.samples import make_up_inputs, open_dimensions
 
 
@@ -24,6 +33,7 @@ class ModelOptions:
     devices: Sequence[str] | None
     fallback: bool | None
     threads: int | None
+    name: str | None
 
 
 @dataclass(frozen=True)
@@ -52,7 +62,9 @@ async def open_model(options: ModelOptions) -> AsyncIterator[LoadedModel]:
     async with aionn.Engine(threads=options.threads) as engine:
         with working("Loading"):
             started = time.perf_counter()
-            model = await engine.load(source, devices=options.devices, fallback=options.fallback)
+            model = await engine.load(
+                source, devices=options.devices, fallback=options.fallback, name=options.name
+            )
             load_time = time.perf_counter() - started
         yield LoadedModel(model, engine.threads, load_time)
 
@@ -100,16 +112,46 @@ def parse_dimensions(arguments: Sequence[str]) -> dict[str, int]:
     return sizes
 
 
+def parse_columns(argument: str | None) -> tuple[str, ...] | None:
+    """Parse `--columns A,B,C`, in which a name with a comma stands in double quotes."""
+    if argument is None:
+        return None
+    rows = csv.reader(argument.splitlines(), skipinitialspace=True)
+    return check_columns([name.strip() for row in rows for name in row])
+
+
 class InputOptions:
     """What the user said about inputs. Files are read at once, so a typo fails before any download."""
 
-    def __init__(self, files: Sequence[str], dimensions: Sequence[str], seed: int) -> None:
+    def __init__(
+        self,
+        files: Sequence[str],
+        dimensions: Sequence[str],
+        seed: int,
+        columns: str | None,
+        dialect: Dialect,
+    ) -> None:
         self._dimensions = parse_dimensions(dimensions)
-        self._given = {name: read_input(name, path) for name, path in named_paths(files).items()}
+        self._columns = parse_columns(columns)
         self._seed = seed
+        paths = parse_paths(files, INPUT_SUFFIXES)
+        table_paths = [(name, path) for name, path in paths if is_table_file(path)]
+        if sum(name is None for name, _ in table_paths) > 1:
+            raise aionn.BadDataError("a run takes one table. For a table to each input, pass NAME=FILE")
+        if self._columns is not None and not table_paths:
+            raise aionn.BadDataError(
+                "--columns chooses the columns of a CSV or Parquet file, but none is given"
+            )
+        self._tables = {name: read_table(path, dialect) for name, path in table_paths}
+        self._given: dict[str, Any] = {}
+        for name, path in (entry for entry in paths if entry not in table_paths):
+            for key, value in read_inputs(name, path).items():
+                if key in self._given or key in self._tables:
+                    raise aionn.BadDataError(f"{key!r} is given twice")
+                self._given[key] = value
 
     def complete(self, specs: Mapping[str, aionn.TensorSpec]) -> Inputs:
-        for name in self._given:
+        for name in (*self._given, *filter(None, self._tables)):
             if name not in specs:
                 hint = nearest_hint(name, specs)
                 raise aionn.BadDataError(
@@ -123,6 +165,10 @@ class InputOptions:
             name: read_value(specs[name], with_declared_keys(value, specs[name]))
             for name, value in self._given.items()
         }
+        matcher = ColumnMatcher(specs, self._columns)
+        # The table without a name comes last, and feeds what is left.
+        for target in sorted(self._tables, key=lambda target: target is None):
+            given |= self._tables[target].feed(matcher, specs, target, given)
         made_up = make_up_inputs(specs, given, self._dimensions, self._seed)
         values = given | made_up
         return Inputs(

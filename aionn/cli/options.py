@@ -17,8 +17,24 @@ def positive_time(seconds: float | None) -> float | None:
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://OWNER/REPO/PATH.")]
 Files = Annotated[
     list[str] | None,
-    typer.Argument(metavar="NAME=FILE", help="Inputs, as .npy or .json files. The rest are made up."),
+    typer.Argument(
+        metavar="[NAME=]FILE",
+        help="A .csv, .parquet, .npz or .json file of inputs, or NAME=FILE for one, also as .npy."
+        " The rest are made up.",
+    ),
 ]
+ColumnNames = Annotated[
+    str | None,
+    typer.Option(
+        "--columns", metavar="A,B,...", help="The table's columns for a matrix input, in its order."
+    ),
+]
+Delimiter = Annotated[
+    str, typer.Option(metavar="CHARACTER", help="Between a CSV file's cells: ';' or tab, say.")
+]
+DecimalComma = Annotated[bool, typer.Option("--decimal-comma", help="In CSV files, 1,5 means 1.5.")]
+Encoding = Annotated[str, typer.Option(metavar="NAME", help="The encoding of the CSV files that are read.")]
+Name = Annotated[str | None, typer.Option("--name", metavar="NAME", help="What messages call the model.")]
 Devices = Annotated[
     list[str] | None,
     typer.Option("--device", "-d", metavar="NAME", help="Run only on this device. Repeat it for several."),

@@ -46,6 +46,7 @@ def show_model(loaded: LoadedModel, *, as_json: bool) -> None:
                 name: _spec_json(spec) | {"required": spec.required} for name, spec in model.inputs.items()
             },
             "outputs": {name: _spec_json(spec) for name, spec in model.outputs.items()},
+            "metadata": dict(model.metadata),
             "plan": model.plan.to_dict(),
         }
         print_json(_model_json(loaded) | details)
@@ -55,6 +56,7 @@ def show_model(loaded: LoadedModel, *, as_json: bool) -> None:
         ((name, str(spec), "yes" if spec.required else "no") for name, spec in model.inputs.items()),
     )
     print_table(("Output", "Type"), ((name, str(spec)) for name, spec in model.outputs.items()))
+    print_table(("Metadata", "Value"), ((key, preview(value)) for key, value in model.metadata.items()))
     print_lines(f"{model.plan}\n\n{_loaded_text(loaded)}")
 
 

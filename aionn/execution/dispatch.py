@@ -51,7 +51,9 @@ class Dispatcher:
     def bind(self, inputs: Any, outputs: Any) -> Bindings:
         loaded = self.loaded
         loaded.check_usable()
-        return Bindings(loaded.graph, inputs, outputs, loaded.profiles.get(signature(inputs)))
+        if (profile := loaded.profiles.get(signature(inputs))) is None:
+            inputs = loaded.matcher.resolve(inputs)
+        return Bindings(loaded.graph, inputs, outputs, profile)
 
     async def run(self, inputs: Any, outputs: Any, options: Options) -> Outputs:
         loaded = self.loaded
@@ -59,7 +61,7 @@ class Dispatcher:
         profile = loaded.profiles.get(signature(inputs))
         if profile is None:
             loaded.check_usable()
-            bindings = Bindings(loaded.graph, inputs, outputs)
+            bindings = Bindings(loaded.graph, loaded.matcher.resolve(inputs), outputs)
             if loaded.run_inline and outputs is None and not (bindings.costly or bindings.has_memory):
                 inputs = bindings.read_now()
                 profile = loaded.profiles.get(signature(inputs))

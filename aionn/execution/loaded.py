@@ -18,6 +18,7 @@ from aionn.execution.loading.placer import Placer
 from aionn.execution.profiles import Profile, Profiles
 from aionn.execution.runtime import FORKED, OpenDevice, Runtime
 from aionn.graph import Graph
+from aionn.inputs import ColumnMatcher
 from aionn.planning import Plan
 from aionn.report import Measurement
 from aionn.signals import Fiber, Once, Signal, ended
@@ -55,6 +56,7 @@ class LoadedModel:
         prepared: Prepared,
         offered: Sequence[OpenDevice],
         guard: Guard | None,
+        matcher: ColumnMatcher,
         *,
         explicit: bool,
         may_fall_back: bool,
@@ -63,6 +65,7 @@ class LoadedModel:
         self.graph = graph
         self.explicit = explicit
         self.guard = guard
+        self.matcher = matcher
         self.profiles = Profiles()
         self.tally = Tally()
         self.running: dict[Stoppable, Signal[Any]] = {}

@@ -14,7 +14,7 @@ from aionn.execution.call import Call
 from aionn.execution.dispatch import Dispatcher
 from aionn.execution.fences import Dependencies
 from aionn.execution.options import Options
-from aionn.inputs import name_arguments
+from aionn.inputs import Table, is_table
 from aionn.report import Outputs
 from aionn.scheduling.lane import Lane
 from aionn.scheduling.queue import Priority
@@ -27,10 +27,12 @@ class Execution:
     def __init__(self, dispatcher: Dispatcher, inputs: Any, outputs: Any, options: Options) -> None:
         bindings = dispatcher.bind(inputs, outputs)
         self._dispatcher = dispatcher
-        self._inputs = dict(inputs)
+        self._inputs = inputs if is_table(inputs) else dict(inputs)
         self._outputs = dict(outputs) if outputs else None
         # Bindings keep their memory alive, and closing it must free it between runs.
-        self._bindings = None if bindings.has_memory else bindings
+        # A table's columns are matched for each run, because they may have moved.
+        has_table = is_table(inputs) or any(map(is_table, inputs.values()))
+        self._bindings = None if bindings.has_memory or has_table else bindings
         self._options = options
         self._lock = threading.Lock()
         self._running: list[Signal[Any]] = []
@@ -111,11 +113,11 @@ class Burst:
 
     async def __call__(self, /, *values: Any, **named: Any) -> Outputs:
         """The short form of `run`. Keywords are always input names."""
-        return await self.run(name_arguments(self._dispatcher.loaded.graph.inputs, values, named))
+        return await self.run(self._dispatcher.loaded.matcher.name_arguments(values, named))
 
     async def run(
         self,
-        inputs: Mapping[str, Any],
+        inputs: Mapping[str, Any] | Table,
         outputs: Mapping[str, Any] | None = None,
         *,
         timeout: float | None = None,

@@ -17,7 +17,7 @@ from aionn.execution.call import Call
 from aionn.execution.dispatch import Dispatcher
 from aionn.execution.options import Options
 from aionn.execution.plain.queued import Plain, start_plain
-from aionn.inputs import name_arguments
+from aionn.inputs import is_table
 from aionn.report import Outputs
 from aionn.signals import Fiber, Signal, ended, first_of, settled
 
@@ -28,6 +28,11 @@ _CHEAP_BYTES = 2 << 20
 def stream(
     dispatcher: Dispatcher, items: Any, options: Options, concurrency: int, return_errors: bool
 ) -> AsyncGenerator[Any, None]:
+    if is_table(items):
+        raise BadDataError(
+            "map takes an iterable with the inputs of one call in each item, not one table."
+            " Use await model(table), or pass a list of tables."
+        )
     if isinstance(items, Mapping | str) or not isinstance(items, Iterable | AsyncIterable):
         raise BadDataError(
             f"map takes an iterable with the inputs of one call in each item, not {items!r:.60}"
@@ -115,9 +120,7 @@ class _Stream:
     def _inputs_of(self, item: Any) -> dict[str, Any]:
         if isinstance(item, Mapping):
             return dict(item)
-        return name_arguments(
-            self._dispatcher.loaded.graph.inputs, item if type(item) is tuple else (item,), {}
-        )
+        return self._dispatcher.loaded.matcher.name_arguments(item if type(item) is tuple else (item,), {})
 
 
 async def _all_ended(signals: list[Signal[Any]]) -> None:

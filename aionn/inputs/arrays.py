@@ -1,4 +1,4 @@
-"""Reading a tensor from an array, nested lists, a table or a scalar."""
+"""Reading a tensor from an array, nested lists or a scalar."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ import numpy as np
 
 from aionn.inputs.casts import DType, cast_numbers, check_cast
 from aionn.inputs.describe import UnfitError, show_type
-from aionn.inputs.foreign import declared_shape, is_array_like, table_columns, to_array
+from aionn.inputs.foreign import declared_shape, is_array_like, to_array
+from aionn.inputs.frames import TableLibrary, table_library
 from aionn.inputs.scalars import SCALAR_TYPES, missing_entry, read_scalars
 from aionn.tensors import Array, Shape, shape_text
 
@@ -42,6 +43,8 @@ def first_entry(value: Any) -> tuple[Shape, Any]:
 def not_a_tensor(value: object) -> UnfitError:
     if hasattr(value, "toarray"):
         fix = "Make it dense with .toarray()."
+    elif hasattr(type(value), "collect"):
+        fix = "Collect it with .collect() first."
     elif isinstance(value, set | frozenset):
         fix = "A set has no order: pass a list."
     elif isinstance(value, Iterable) and not isinstance(value, Mapping):
@@ -59,16 +62,33 @@ def read_tensor(value: Any, target: DType) -> Array:
         return _read_rows(value, target)
     if isinstance(value, SCALAR_TYPES) or not is_array_like(value):
         return read_scalars([value], target).reshape(())
-    columns = table_columns(value)
-    if columns is None:
-        return _read_array(to_array(value), target)
-    table = np.empty((len(value), len(columns)), target)
-    for index, column in enumerate(columns):
+    if (library := table_library(value)) is not None:
+        return _read_nested_table(library, value, target)
+    return _read_array(to_array(value), target)
+
+
+def _read_nested_table(library: TableLibrary, table: Any, target: DType) -> Array:
+    """A table inside lists. Exported whole, it would cast all columns to one type, which rounds int64."""
+    matrix = np.empty(table.shape, target)
+    for position in range(matrix.shape[1]):
+        _, column = library.column(table, position)
+        check_not_categorical(library, column, target)
         cells = read_tensor(column, target)
         if cells.ndim != 1:
-            raise UnfitError(f"has nested values in column {index}")
-        table[:, index] = cells
-    return table
+            raise UnfitError(f"has nested values in column {position}")
+        matrix[:, position] = cells
+    return matrix
+
+
+def check_not_categorical(library: TableLibrary, column: Any, target: DType) -> None:
+    """For a column of a matrix."""
+    if target.kind != "O" and library.is_categorical(column):
+        raise UnfitError(
+            "holds categories, which could mean their codes (as for LightGBM and XGBoost) or their values"
+            " (as for scikit-learn)",
+            "Replace the categorical column with what the model was trained on: in pandas,"
+            " column.cat.codes or column.astype(float).",
+        )
 
 
 def _read_array(array: Array, target: DType) -> Array:
@@ -85,7 +105,7 @@ def _read_array(array: Array, target: DType) -> Array:
         return cast_numbers(array.ravel(), target).reshape(array.shape)
     else:
         pieces = (cast_numbers(chunk, target) for chunk in _chunks(array, _NUMBER_CHUNK))
-    return _join(pieces, array.shape, target)
+    return join_pieces(pieces, array.shape, target)
 
 
 def _objects_at_once(array: Array) -> int:
@@ -117,7 +137,7 @@ def _chunks(array: Array, limit: int) -> Iterator[Array]:
             yield from _chunks(row, limit)
 
 
-def _join(pieces: Iterable[Array], shape: Shape, target: DType) -> Array:
+def join_pieces(pieces: Iterable[Array], shape: Shape, target: DType) -> Array:
     joined = np.empty(shape, target)
     flat = joined.reshape(-1)
     start = 0
@@ -136,7 +156,7 @@ def _read_rows(rows: Any, target: DType) -> Array:
         raise UnfitError(f"has more than {_MOST_AXES} axes")
     # Read before allocating: the first rows of ragged lists may promise more than memory holds.
     pieces = list(_row_pieces(rows, shape, target))
-    return pieces[0].reshape(shape) if len(pieces) == 1 else _join(pieces, shape, target)
+    return pieces[0].reshape(shape) if len(pieces) == 1 else join_pieces(pieces, shape, target)
 
 
 def _row_pieces(value: Any, shape: Shape, target: DType) -> Iterator[Array]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from aionn.tensors import dtype_name, shape_text
 
+_MOST_SHOWN = 20
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 80
 
@@ -31,6 +32,14 @@ def show(value: object) -> str:
     if isinstance(value, np.number) and not isinstance(value, np.timedelta64):
         return str(value)
     return _BRIEF.repr(value)
+
+
+def show_all(values: Sequence[object]) -> str:
+    """A list of bounded length."""
+    hidden = len(values) - _MOST_SHOWN
+    return (
+        ", ".join(map(show, values[:_MOST_SHOWN])) + (f" and {hidden} more" if hidden > 0 else "") or "none"
+    )
 
 
 def show_type(value: object) -> str:

@@ -1,4 +1,4 @@
-"""Other libraries' arrays and tables, recognised by their protocols so that none is imported."""
+"""Other libraries' arrays, recognised by their protocols so that none is imported."""
 
 from __future__ import annotations
 
@@ -25,24 +25,6 @@ def declared_shape(value: object) -> Shape | None:
         raise _unreadable(value, error) from error
     if isinstance(shape, tuple) and all(type(size) is int for size in shape):
         return tuple(shape)
-    return None
-
-
-def table_columns(value: Any) -> list[Any] | None:
-    """The columns of a table that must be read one by one, and None for anything else.
-
-    Exported whole, a table casts all columns to one type, which rounds int64 and turns nulls into NaN.
-    """
-    kind = type(value)
-    if hasattr(kind, "iloc") and hasattr(kind, "columns"):  # pandas
-        dtypes = set(value.dtypes)
-        if len(dtypes) == 1 and isinstance(dtypes.pop(), np.dtype):
-            return None
-        return [column for _, column in value.items()]
-    if hasattr(kind, "get_columns"):  # Polars
-        return list(value.get_columns())
-    if hasattr(kind, "itercolumns"):  # Arrow
-        return list(value.itercolumns())
     return None
 
 

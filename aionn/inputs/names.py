@@ -29,9 +29,11 @@ def check_names(
 ) -> None:
     """Refuse names that the model lacks, and required inputs that are left out."""
     if type(given) is not dict and not isinstance(given, Mapping):
+        table = " or a table," if kind == "input" else ""
+        lazy = " Call .collect() on it first." if hasattr(type(given), "collect") else ""
         raise BadDataError(
-            f"The {kind}s must be a mapping of names to values, such as a dict, but got {show_type(given)}."
-            f" {_listing(specs, kind)}"
+            f"The {kind}s must be a mapping of names to values, such as a dict,{table} but got"
+            f" {show_type(given)}.{lazy} {_listing(specs, kind)}"
         )
     for name in given:
         if name not in specs:

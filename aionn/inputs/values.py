@@ -15,8 +15,10 @@ import numpy as np
 from aionn.errors import BadDataError
 from aionn.inputs.arrays import ROW_TYPES, check_row_lengths, first_entry, not_a_tensor, read_tensor
 from aionn.inputs.casts import DType, check_cast
+from aionn.inputs.columns import Columns, read_column
 from aionn.inputs.describe import UnfitError, show, show_type
 from aionn.inputs.foreign import declared_shape, is_array_like
+from aionn.inputs.frames import column_library, table_library
 from aionn.inputs.scalars import SCALAR_TYPES
 from aionn.tensors import Array, Shape, TensorSpec, shape_fits, shape_text
 
@@ -109,15 +111,31 @@ def _read(spec: TensorSpec, value: Any) -> Any:
         if spec.dtype is None:
             return value
         _check_tensor(spec, spec.dtype, value)
-        array = read_tensor(value, spec.dtype)
-        _check_shape(spec, array.shape)
-        return array
+        array = _read_tensor(spec, spec.dtype, value)
+        shape = _check_shape(spec, array.shape)
+        return array if shape == array.shape else array.reshape(shape)
     if spec.kind == "optional":
         return None if value is None else _read(element, value)
     _check_container(spec, value)
     if spec.kind == "map":
         return _read_map(spec.key_dtype, element, value)
     return [_at(index, _read, element, item) for index, item in enumerate(value)]
+
+
+def _read_tensor(spec: TensorSpec, dtype: DType, value: Any) -> Array:
+    if type(value) is np.ndarray or type(value) is list:
+        return read_tensor(value, dtype)
+    if type(value) is Columns:
+        return value.read(dtype)
+    if (library := table_library(value)) is not None:
+        return Columns.all_of(library, value).read(dtype)
+    if _is_one_column(spec) and (library := column_library(value)) is not None:
+        return read_column(library, value, dtype)
+    return read_tensor(value, dtype)
+
+
+def _is_one_column(spec: TensorSpec) -> bool:
+    return spec.shape is not None and spec.shape[1:] == (1,)
 
 
 def _at(key: object, step: Callable[[TensorSpec, Any], T], spec: TensorSpec, item: Any) -> T:
@@ -167,6 +185,8 @@ def _read_map_values(element: TensorSpec, value: Mapping[Any, Any]) -> list[Any]
 def _check_tensor(spec: TensorSpec, dtype: DType, value: Any) -> int:
     if type(value) is np.ndarray:
         return _check_array(spec, dtype, value)
+    if type(value) is Columns:
+        return _check_columns(spec, dtype, value)
     if value is None:
         raise UnfitError("is None", "Leave it out to use its default." if spec.has_default else "")
     outer, entry = first_entry(value)
@@ -190,6 +210,16 @@ def _check_tensor(spec: TensorSpec, dtype: DType, value: Any) -> int:
     return max(math.prod(outer + inner), math.prod(outer[:-1]), 1) + columns * _COLUMN_COST
 
 
+def _check_columns(spec: TensorSpec, dtype: DType, columns: Columns) -> int:
+    shape = columns.shape
+    if not columns.is_matrix and not (
+        _is_one_column(spec) or (spec.shape is not None and len(spec.shape) < 2)
+    ):
+        return _UNKNOWN_COST  # Its cells may be lists.
+    _check_shape(spec, shape)
+    return _UNKNOWN_COST if dtype.hasobject else math.prod(shape) + len(columns.labels) * _COLUMN_COST
+
+
 def _check_array(spec: TensorSpec, dtype: DType, array: Array) -> int:
     if array.size:
         check_cast(array.dtype, dtype)
@@ -198,11 +228,23 @@ def _check_array(spec: TensorSpec, dtype: DType, array: Array) -> int:
     return 0 if usable else max(array.size, 1)
 
 
-def _check_shape(spec: TensorSpec, shape: Shape) -> None:
+def _check_shape(spec: TensorSpec, shape: Shape) -> Shape:
+    """The shape in which the model takes a value of `shape`."""
     if _fits(shape, spec.shape):
-        return
+        return shape
+    if spec.shape == () and math.prod(shape) == 1:
+        return ()
+    if len(shape) == 1 and _is_one_column(spec) and _fits((*shape, 1), spec.shape):
+        return (*shape, 1)
     fix = ""
-    if _fits((1, *shape), spec.shape):
+    if (
+        len(shape) == 1
+        and shape != (1,)
+        and _fits((1, *shape), spec.shape)
+        and _fits((*shape, 1), spec.shape)
+    ):
+        fix = "Add the batch axis for one row: pass value[None]. For one column, pass value[:, None]."
+    elif _fits((1, *shape), spec.shape):
         fix = "Add the batch axis: pass [value], or value[None] for an array."
     elif _fits((*shape, 1), spec.shape):
         fix = "Add a last axis: pass value[..., None]."

@@ -166,7 +166,7 @@ class Repository:
             inputs = await _input_names(source)
             fills = {key: fill for key, fill in batching.pad.items() if key in inputs}
             batching = replace(batching, pad=fills or None)
-        return await self._engine.load(source, devices=devices, fallback=fallback, batch=batching)
+        return await self._engine.load(source, devices=devices, fallback=fallback, batch=batching, name=name)
 
     def _isolated_devices(self) -> list[IsolatedDevice]:
         names = [name.removeprefix("isolated:") for name in self._options.devices]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import logging
+import os
 from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
@@ -15,10 +16,12 @@ from aionn.execution.batching.guard import Guard, prove_layout
 from aionn.execution.batching.layout import Layout
 from aionn.execution.loaded import LoadedModel, plans_within
 from aionn.execution.loading.building import Prepared
+from aionn.execution.loading.naming import name_of_file
 from aionn.execution.loading.offering import Offering, Request
 from aionn.execution.loading.placer import Placer
 from aionn.execution.runtime import OpenDevice, Runtime
-from aionn.graph import Graph, fetch, read_graph
+from aionn.graph import Graph, ModelSource, fetch, read_graph
+from aionn.inputs import ColumnMatcher
 from aionn.process import start_thread
 from aionn.signals import Fiber, Signal, ended, first_of, unless_stopped
 
@@ -86,14 +89,14 @@ class Loading:
         opened = [await self._await(runtime.open(device)) for device in self._request.devices]
         if isinstance(source, str) and source.startswith("hf://"):
             source = await self._await(start_download(source, None, self._stopped))
-        graph = await self._in_background("reading the model", lambda: read_graph(source))
+        graph = await self._in_background("reading the model", lambda: self._read(source))
         doing = f"preparing {graph.name}"
         placing = self._in_background(doing, lambda: self._place(graph, opened))
         try:
             proving = await self._prove_beside(placing, graph)
             offering, placer, prepared = await placing
             model = await self._in_background(
-                doing, lambda: self._assemble(graph, opened, placer, prepared, proving)
+                doing, lambda: self._assemble(graph, opened, placer, prepared, proving, offering.matcher)
             )
         except Exception:
             graph.close()
@@ -113,6 +116,15 @@ class Loading:
             seconds=perf_counter() - began,
         )
         return model
+
+    def _read(self, source: ModelSource) -> Graph:
+        graph = read_graph(source)
+        # Nothing else has seen the graph yet.
+        if self._request.name is not None:
+            graph.name = self._request.name
+        elif isinstance(source, str | os.PathLike):
+            graph.name = name_of_file(source)
+        return graph
 
     async def _prove_beside(self, placing: Signal[Any], graph: Graph) -> Signal[Layout] | None:
         """The proof for batching, once it has ended. It runs while a runtime builds its session."""
@@ -139,6 +151,7 @@ class Loading:
         placer: Placer,
         prepared: Prepared,
         proved: Signal[Layout] | None,
+        matcher: ColumnMatcher,
     ) -> LoadedModel:
         request = self._request
         try:
@@ -158,6 +171,7 @@ class Loading:
             prepared,
             opened,
             guard,
+            matcher,
             explicit=request.explicit,
             may_fall_back=request.fallback,
         )

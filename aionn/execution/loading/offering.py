@@ -26,6 +26,7 @@ from aionn.execution.loading.measuring import Contest, Speeds
 from aionn.execution.loading.placer import Placer
 from aionn.execution.runtime import OpenDevice, Runtime
 from aionn.graph import Graph, ModelSource
+from aionn.inputs import ColumnMatcher, is_table
 from aionn.planning import Plan
 from aionn.report import Measurement
 from aionn.signals import Fiber
@@ -42,6 +43,8 @@ class Request:
     batching: Batching | None
     cache_dir: Path | None
     samples: Any
+    name: str | None
+    columns: Sequence[str] | None
 
 
 class Offering:
@@ -60,7 +63,8 @@ class Offering:
         self._graph = graph
         self._context = context
         self._cache = None if request.cache_dir is None else Cache(request.cache_dir)
-        self._samples = _read_samples(graph, request.samples)
+        self.matcher = ColumnMatcher(graph.inputs, request.columns)
+        self._samples = _read_samples(graph, self.matcher, request.samples)
         if not request.explicit:
             # One that calls itself slower than Python does, as a software GPU does, runs only on request.
             slowest = runtime.reference.driver.speed or 0.0
@@ -163,15 +167,15 @@ class Offering:
         )
 
 
-def _read_samples(graph: Graph, samples: Any) -> list[Values] | None:
+def _read_samples(graph: Graph, matcher: ColumnMatcher, samples: Any) -> list[Values] | None:
     """Copies, because they are used after `load` has returned."""
     if samples is None:
         return None
-    if isinstance(samples, Mapping):
+    if isinstance(samples, Mapping) or is_table(samples):
         samples = [samples]
     if not isinstance(samples, list | tuple) or not samples:
         raise BadDataError(f"samples must be the inputs of one call, or a list of such, not {samples!r:.60}")
-    bound = [Bindings(graph, sample, None) for sample in samples]
+    bound = [Bindings(graph, matcher.resolve(sample), None) for sample in samples]
     if any(bindings.has_memory for bindings in bound):
         raise BadDataError("samples must be arrays, not Memory")
     return [copy.deepcopy(bindings.read()) for bindings in bound]
