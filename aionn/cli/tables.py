@@ -85,7 +85,9 @@ def read_csv(path: Path, dialect: Dialect) -> TableFile:
     table = pyarrow.csv.read_csv(
         pa.py_buffer(data),
         pyarrow.csv.ReadOptions(use_threads=False, block_size=min(len(data), 1 << 30)),
-        pyarrow.csv.ParseOptions(dialect.delimiter, newlines_in_values=True, invalid_row_handler=note_uneven),
+        pyarrow.csv.ParseOptions(
+            delimiter=dialect.delimiter, newlines_in_values=True, invalid_row_handler=note_uneven
+        ),
         pyarrow.csv.ConvertOptions(
             default_column_type=pa.string(),
             null_values=[""],
