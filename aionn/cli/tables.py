@@ -55,7 +55,9 @@ class TableFile:
                 inputs[key] = read_value(specs[key], value)
             return inputs
         except aionn.BadDataError as error:
-            raise aionn.BadDataError(f"{self.path}: {error}") from error
+            has_gaps = self.dialect is not None and "" in self.table.column_names[1:]
+            title = " Its first row has empty cells: if that is a title, delete it." if has_gaps else ""
+            raise aionn.BadDataError(f"{self.path}: {error}{title}") from error
 
 
 def read_parquet(path: Path) -> TableFile:
@@ -81,6 +83,8 @@ def read_csv(path: Path, dialect: Dialect) -> TableFile:
             f"it is not {dialect.encoding.upper()} text. Save it as CSV UTF-8, or name its encoding, as in"
             " --encoding cp1252 or --encoding utf-16"
         ) from error
+    if not text.strip("\ufeff \t\n"):
+        raise ValueError("it is empty")
     data = f"{text}\n".encode()
     table = pyarrow.csv.read_csv(
         pa.py_buffer(data),
@@ -170,7 +174,12 @@ def _numbers(cells: Any, name: str, dtype: DType, dialect: Dialect) -> Any:
     if dialect.decimal_comma:
         # Swapped, so that a point, which would group thousands here, is refused below.
         text = pc.replace_substring(pc.replace_substring(text, ".", "_"), ",", ".")
-    for pattern, replacement in ((r"^\+([\d.i])", r"\1"), ("^true$", "1"), ("^false$", "0")):
+    for pattern, replacement in (
+        ("^\u2212", "-"),
+        (r"^\+([\d.i])", r"\1"),
+        ("^true$", "1"),
+        ("^false$", "0"),
+    ):
         text = pc.replace_substring_regex(text, pattern, replacement)
     row = pc.index(pc.match_substring_regex(text, _NUMBER), False).as_py()
     if row >= 0:
@@ -190,10 +199,12 @@ def _numbers(cells: Any, name: str, dtype: DType, dialect: Dialect) -> Any:
 
 
 def _number_advice(cell: str, dialect: Dialect) -> str:
-    if not re.search(r"\d", cell):
+    if cell.startswith("#") or not re.search(r"\d", cell):
         return "Leave a cell empty if its value is missing."
+    if "," in cell and "." in cell:
+        return "Save it without thousands separators."
     if dialect.decimal_comma and "." in cell:
         return "Drop --decimal-comma if the point marks decimals, or save without thousands separators."
     if not dialect.decimal_comma and "," in cell:
         return "Pass --decimal-comma if the comma marks decimals, or save without thousands separators."
-    return "Save plain numbers, without units, percent signs or thousands separators."
+    return "Save plain numbers such as -1234.5, without units, percent signs or thousands separators."
