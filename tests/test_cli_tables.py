@@ -100,6 +100,15 @@ def test_tables_feed_a_matrix(cli):
     assert not cli("bench m.onnx t.csv --seconds 0.01 --no-compare --json").json["inputs"]["x"]["made_up"]
 
 
+def test_categories_in_a_parquet_file_stay_categories(cli):
+    frame = pd.DataFrame({"zip": ["1", "2"], "id": [30, 10], "floor area": [1.5, None]}).astype("category")
+    frame.to_parquet("t.parquet")
+    write_model(MATRIX)
+    assert "column 'id', holds categories" in cli("run m.onnx t.parquet --columns id,zip").err
+    write_model(PEOPLE)
+    assert values(cli("run m.onnx t.parquet --json")) == WANTED | {"i": [30, 10], "z": [["1"], ["2"]]}
+
+
 def test_npz_and_json_name_their_inputs(cli):
     write_model(ADD)
     np.savez("all.npz", y=[[1, 2]], x=[[10, 20]])

@@ -63,9 +63,17 @@ class TableFile:
 def read_parquet(path: Path) -> TableFile:
     with path.open("rb") as file:
         table = pyarrow.parquet.ParquetFile(file).read()
+    of_pandas = table.schema.pandas_metadata or {}
+    # Parquet gives categories of numbers back as plain numbers, which a matrix would take without asking.
+    categorical = {
+        c.get("field_name") for c in of_pandas.get("columns", ()) if c["pandas_type"] == "categorical"
+    }
+    for position, name in enumerate(table.column_names):
+        if name in categorical:
+            table = table.set_column(position, name, table.column(position).dictionary_encode())
     # pandas stores an index that is not a plain range as a column, which would shift a matrix.
-    index = (table.schema.pandas_metadata or {}).get("index_columns", ())
-    return TableFile(path, table.drop_columns([name for name in index if isinstance(name, str)]))
+    index = [name for name in of_pandas.get("index_columns", ()) if name in table.column_names]
+    return TableFile(path, table.drop_columns(index))
 
 
 def read_csv(path: Path, dialect: Dialect) -> TableFile:

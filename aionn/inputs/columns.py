@@ -117,7 +117,7 @@ def _read_cells(library: TableLibrary, column: Any, target: DType, first_row: in
     if not library.has_nulls(column):
         return _read_present(column, target)
     nulls = np.asarray(library.null_mask(column), bool)
-    if family(target) != "float":
+    if family(target) not in ("float", "complex"):
         raise UnfitError(
             f"holds a missing entry (a null in row {first_row + int(nulls.argmax())}, counted from 0)",
             "Only a float input takes a null, as NaN. Fill it in or drop the row first.",
