@@ -45,6 +45,9 @@ async def load(
     samples: Mapping[str, Any] | Table | Sequence[Mapping[str, Any] | Table] | None = None,
     name: str | None = None,
     columns: Iterable[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    session_options: Mapping[str, Any] | None = None,
+    op_libraries: Iterable[str | os.PathLike[str]] | None = None,
 ) -> CompiledModel:
     """Read a model and prepare it on the default engine.
 
@@ -54,7 +57,9 @@ async def load(
     `priority` is the default for its calls. `cache_dir` keeps compiled models and measurements between
     runs. `samples` are typical inputs, on which several candidate devices are timed and checked.
     `name` is what logs, errors and statistics call the model. `columns` names the columns of its one
-    matrix input, in the order of training, so that a table's columns go by name.
+    matrix input, in the order of training, so that a table's columns go by name. `outputs` keeps only
+    these, and drops the nodes that they do not need. `session_options` are ONNX Runtime's configuration
+    entries and its "graph_optimization_level". `op_libraries` are shared libraries of custom ops.
     """
     return await _default_engine().load(
         source,
@@ -66,6 +71,9 @@ async def load(
         samples=samples,
         name=name,
         columns=columns,
+        outputs=outputs,
+        session_options=session_options,
+        op_libraries=op_libraries,
     )
 
 

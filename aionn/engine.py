@@ -25,6 +25,7 @@ from aionn.execution.options import check_priority
 from aionn.execution.runtime import CustomOp, Runtime
 from aionn.execution.tracing import Trace
 from aionn.graph import ModelSource
+from aionn.graph.settings import check_settings
 from aionn.inputs import Table, check_columns
 from aionn.memory.memory import Memory
 from aionn.model import CompiledModel
@@ -125,6 +126,9 @@ class Engine:
         samples: Mapping[str, Any] | Table | Sequence[Mapping[str, Any] | Table] | None = None,
         name: str | None = None,
         columns: Iterable[str] | None = None,
+        outputs: Sequence[str] | None = None,
+        session_options: Mapping[str, Any] | None = None,
+        op_libraries: Iterable[str | os.PathLike[str]] | None = None,
     ) -> CompiledModel:
         """Read a model and prepare it on this engine. See `aionn.load`."""
         check_priority(priority)
@@ -152,6 +156,8 @@ class Engine:
             samples,
             name,
             check_columns(columns),
+            outputs,
+            check_settings(session_options, op_libraries),
         )
         loading = Loading(self._runtime, request)
         try:

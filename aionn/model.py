@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -103,7 +103,7 @@ class CompiledModel:
     async def run(
         self,
         inputs: Mapping[str, Any] | Table,
-        outputs: Mapping[str, Any] | None = None,
+        outputs: Mapping[str, Any] | Sequence[str] | None = None,
         *,
         timeout: float | None = None,
         priority: Priority | None = None,
@@ -112,8 +112,9 @@ class CompiledModel:
         """Run the model once. Cancelling the await stops the work.
 
         `inputs` maps names to values, or is a pandas, Polars or Arrow table.
-        `outputs` maps names to the caller's buffers; the engine allocates the others. Inputs and
-        buffers are borrowed until the await ends. Times are seconds.
+        `outputs` maps names to the caller's buffers; the engine allocates the others. A list of names
+        in its place chooses the outputs to return, in that order. Inputs and buffers are borrowed until the
+        await ends. Times are seconds.
         """
         dispatcher = self._dispatcher
         return await dispatcher.run(inputs, outputs, dispatcher.options(timeout, priority, loop_timeout))
@@ -121,7 +122,7 @@ class CompiledModel:
     def execution(
         self,
         inputs: Mapping[str, Any] | Table,
-        outputs: Mapping[str, Any] | None = None,
+        outputs: Mapping[str, Any] | Sequence[str] | None = None,
         *,
         timeout: float | None = None,
         priority: Priority | None = None,

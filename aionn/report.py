@@ -60,7 +60,7 @@ class Measurement:
 
 
 class Outputs(Mapping[str, Any]):
-    """A model's results by name, in the model's order."""
+    """A model's results by name, in the model's order or in the one that the call chose."""
 
     __slots__ = ("_report", "_values")
 
@@ -73,6 +73,9 @@ class Outputs(Mapping[str, Any]):
     def report(self) -> Report:
         """Where the call ran, what it tried, and how long each part took."""
         return self._report()
+
+    def _only(self, names: list[str]) -> Outputs:
+        return Outputs({name: self._values[name] for name in names}, self._report)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Outputs, (self._values, partial(replace, self.report))

@@ -16,6 +16,7 @@ from aionn.cli.dialect import Dialect
 from aionn.cli.files import check_destinations, parse_paths, save_output
 from aionn.cli.loading import InputOptions, Inputs, LoadedModel, ModelOptions, open_model, working
 from aionn.cli.options import (
+    ChosenOutputs,
     ColumnNames,
     DecimalComma,
     Delimiter,
@@ -27,10 +28,13 @@ from aionn.cli.options import (
     Json,
     Model,
     Name,
+    OpLibraries,
     Seed,
+    SessionOptions,
     Threads,
     Timeout,
     positive_time,
+    session_arguments,
 )
 from aionn.cli.serve import serve
 
@@ -78,6 +82,9 @@ def run(
     dim: Dimensions = None,
     seed: Seed = 0,
     name: Name = None,
+    output: ChosenOutputs = None,
+    session_option: SessionOptions = None,
+    op_library: OpLibraries = None,
     device: Devices = None,
     fallback: Fallback = None,
     threads: Threads = None,
@@ -90,15 +97,24 @@ def run(
     destinations = parse_paths(save or (), [".csv"])
 
     async def run_once() -> tuple[LoadedModel, Inputs, aionn.Outputs]:
-        async with open_model(ModelOptions(model, device or None, fallback, threads, name)) as loaded:
+        async with open_model(
+            ModelOptions(
+                model,
+                device or None,
+                fallback,
+                threads,
+                name,
+                session_arguments(output, session_option, op_library),
+            )
+        ) as loaded:
             check_destinations(destinations, loaded.model.outputs)
             inputs = input_options.complete(loaded.model.inputs)
             with working("Running"), inputs.explaining_refusal():
                 return loaded, inputs, await loaded.model.run(inputs.values, timeout=timeout)
 
     loaded, inputs, outputs = anyio.run(run_once)
-    for output, path in destinations:
-        save_output(output, outputs, path, dialect)
+    for saved, path in destinations:
+        save_output(saved, outputs, path, dialect)
     views.show_run(loaded, inputs, outputs, as_json=as_json)
 
 
@@ -107,6 +123,9 @@ def inspect(
     model: Model,
     draw: Annotated[Path | None, typer.Option(metavar="FILE.svg", help="Draw the plan as a picture.")] = None,
     name: Name = None,
+    output: ChosenOutputs = None,
+    session_option: SessionOptions = None,
+    op_library: OpLibraries = None,
     device: Devices = None,
     fallback: Fallback = None,
     threads: Threads = None,
@@ -117,7 +136,16 @@ def inspect(
         raise aionn.BadDataError(f"--draw writes SVG, so its file must end in .svg, not {draw.name!r}")
 
     async def load() -> LoadedModel:
-        async with open_model(ModelOptions(model, device or None, fallback, threads, name)) as loaded:
+        async with open_model(
+            ModelOptions(
+                model,
+                device or None,
+                fallback,
+                threads,
+                name,
+                session_arguments(output, session_option, op_library),
+            )
+        ) as loaded:
             await loaded.settle()
             return loaded
 
@@ -151,6 +179,9 @@ def bench(
     dim: Dimensions = None,
     seed: Seed = 0,
     name: Name = None,
+    output: ChosenOutputs = None,
+    session_option: SessionOptions = None,
+    op_library: OpLibraries = None,
     device: Devices = None,
     fallback: Fallback = None,
     threads: Threads = None,
@@ -160,7 +191,9 @@ def bench(
     """Measure latency and throughput, for one caller and for many, and compare the devices."""
     dialect = Dialect.from_options(delimiter, decimal_comma, encoding)
     input_options = InputOptions(files or (), dim or (), seed, columns, dialect)
-    options = ModelOptions(model, device or None, fallback, threads, name)
+    options = ModelOptions(
+        model, device or None, fallback, threads, name, session_arguments(output, session_option, op_library)
+    )
 
     async def measure_all() -> tuple[LoadedModel, Inputs, list[Timing], list[Comparison]]:
         async with open_model(options) as loaded:

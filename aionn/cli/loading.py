@@ -34,6 +34,7 @@ class ModelOptions:
     fallback: bool | None
     threads: int | None
     name: str | None
+    session: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,11 @@ async def open_model(options: ModelOptions) -> AsyncIterator[LoadedModel]:
         with working("Loading"):
             started = time.perf_counter()
             model = await engine.load(
-                source, devices=options.devices, fallback=options.fallback, name=options.name
+                source,
+                devices=options.devices,
+                fallback=options.fallback,
+                name=options.name,
+                **options.session,
             )
             load_time = time.perf_counter() - started
         yield LoadedModel(model, engine.threads, load_time)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,6 +12,19 @@ def positive_time(seconds: float | None) -> float | None:
     if seconds is not None and not 0 < seconds < math.inf:
         raise typer.BadParameter("must be a number of seconds above 0")
     return seconds
+
+
+def session_arguments(
+    outputs: list[str] | None, session_options: list[str] | None, op_libraries: list[str] | None
+) -> dict[str, Any]:
+    """Three options as keyword arguments of `load`."""
+    if malformed := [option for option in session_options or () if "=" not in option]:
+        raise typer.BadParameter(f"--session-option wants KEY=VALUE, got {malformed[0]!r}")
+    return {
+        "outputs": outputs or None,
+        "session_options": dict(option.split("=", 1) for option in session_options or ()),
+        "op_libraries": op_libraries,
+    }
 
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://OWNER/REPO/PATH.")]
@@ -35,6 +48,17 @@ Delimiter = Annotated[
 DecimalComma = Annotated[bool, typer.Option("--decimal-comma", help="In CSV files, 1,5 means 1.5.")]
 Encoding = Annotated[str, typer.Option(metavar="NAME", help="The encoding of the CSV files that are read.")]
 Name = Annotated[str | None, typer.Option("--name", metavar="NAME", help="What messages call the model.")]
+ChosenOutputs = Annotated[
+    list[str] | None, typer.Option("--output", metavar="NAME", help="Compute only this output. Repeatable.")
+]
+SessionOptions = Annotated[
+    list[str] | None,
+    typer.Option("--session-option", metavar="KEY=VALUE", help="A setting of ONNX Runtime. Repeatable."),
+]
+OpLibraries = Annotated[
+    list[str] | None,
+    typer.Option("--op-library", metavar="FILE", help="A shared library of custom ops. Repeatable."),
+]
 Devices = Annotated[
     list[str] | None,
     typer.Option("--device", "-d", metavar="NAME", help="Run only on this device. Repeat it for several."),

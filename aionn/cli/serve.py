@@ -11,7 +11,16 @@ from typing import Annotated, Any
 import typer
 
 import aionn
-from aionn.cli.options import Devices, Fallback, Threads, Timeout
+from aionn.cli.options import (
+    ChosenOutputs,
+    Devices,
+    Fallback,
+    OpLibraries,
+    SessionOptions,
+    Threads,
+    Timeout,
+    session_arguments,
+)
 
 _MIB = 1 << 20
 
@@ -39,6 +48,9 @@ def serve(
     device: Devices = None,
     fallback: Fallback = None,
     threads: Threads = None,
+    output: ChosenOutputs = None,
+    session_option: SessionOptions = None,
+    op_library: OpLibraries = None,
     isolate: Annotated[bool, typer.Option("--isolate", help="Run each model in a child process.")] = False,
     batch: Annotated[bool, typer.Option(help="Let requests that wait together share a run.")] = True,
     max_batch: Annotated[int, typer.Option(min=1, metavar="N", help="The most rows in a run.")] = 64,
@@ -76,7 +88,13 @@ def serve(
         # Taken out, so that child processes do not inherit it.
         token=os.environ.pop("AIONN_TOKEN", None),
         threads=threads,
-        loading=LoadOptions(devices=device or (), fallback=fallback, isolate=isolate, batching=batching),
+        loading=LoadOptions(
+            devices=device or (),
+            fallback=fallback,
+            isolate=isolate,
+            batching=batching,
+            session=session_arguments(output, session_option, op_library),
+        ),
         limits=Limits(
             body_bytes=body_bytes,
             tensor_bytes=2 * body_bytes,

@@ -157,6 +157,9 @@ class Device(abc.ABC):
     _trusted = False
     """One of our host drivers: its results need no checks, and it takes any valid graph as it is."""
 
+    _takes_op_libraries = False
+    """It runs the ops of a model's `op_libraries`, which `supports` knows nothing of."""
+
     _runs_only_for_callers = False
     """The engine starts no run of its own on it: no check, no warm-up and no measurement."""
 

@@ -20,6 +20,7 @@ from aionn.devices.ort_runtime import QUIET, load_error, ort, run_error
 from aionn.devices.ort_values import make_runner
 from aionn.errors import AionnError, WorkCancelledError
 from aionn.graph import Graph
+from aionn.graph.settings import SessionSettings
 from aionn.graph.weights import OWN_BLOB
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ class CpuDevice(Device):
     name = "cpu"
     speed = 1.0
     _trusted = True
+    _takes_op_libraries = True
 
     def __init__(self, threads: int) -> None:
         self.workers = threads
@@ -96,12 +98,12 @@ class CpuProgram(Program):
         if save_to is not None:
             options.optimized_model_filepath = str(save_to)
             options.add_session_config_entry("session.save_model_format", "ONNX")
-        if saved is not None:
-            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # What was saved has been optimised already.
+        settings = graph._settings if saved is None else graph._settings._replace(level=0)
         source = (
             self._source(whole=save_to is not None) if saved is None else contextlib.nullcontext(str(saved))
         )
-        self._first = self._runners[pooled] = self._build(pooled, source, options)
+        self._first = self._runners[pooled] = self._build(pooled, source, options, settings)
 
     def run(self, inputs: Mapping[str, Any], context: RunContext) -> dict[str, Any]:
         try:
@@ -162,7 +164,9 @@ class CpuProgram(Program):
         if machine.can_spare(self._graph.weight_bytes):
             # The first session goes on serving if the file has changed or memory is short.
             with contextlib.suppress(AionnError, OSError):
-                self._runners[pooled] = self._build(pooled, self._source(), ort.SessionOptions())
+                self._runners[pooled] = self._build(
+                    pooled, self._source(), ort.SessionOptions(), self._graph._settings
+                )
                 machine.return_free_memory()
 
     def _source(self, *, whole: bool = False) -> contextlib.AbstractContextManager[str | bytes]:
@@ -171,7 +175,11 @@ class CpuProgram(Program):
         return ort_model.opened(model, self._graph, whole=whole)
 
     def _build(
-        self, pooled: bool, source: contextlib.AbstractContextManager[str | bytes], options: Any
+        self,
+        pooled: bool,
+        source: contextlib.AbstractContextManager[str | bytes],
+        options: Any,
+        settings: SessionSettings,
     ) -> Runner:
         self._building = options
         options.set_load_cancellation_flag(self._closed)
@@ -183,6 +191,7 @@ class CpuProgram(Program):
         else:
             options.add_session_config_entry("session.intra_op.spin_duration_us", _SPIN_MICROSECONDS)
         options.add_session_config_entry("session.load_model_format", "ONNX")
+        ort_model.apply_settings(options, settings)
         with source as model, process.native_call():
             try:
                 session = ort.InferenceSession(

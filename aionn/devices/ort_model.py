@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import os
+from typing import Any
 
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
+from aionn.devices.ort_runtime import ort, reason
+from aionn.errors import BadDataError
 from aionn.graph import Graph
 from aionn.graph.declarations import drop_declared_sizes
 from aionn.graph.divisions import guard_divisions
 from aionn.graph.nesting import nodes_within
 from aionn.graph.opsets import versions
+from aionn.graph.settings import SessionSettings
 from aionn.graph.weights import is_stub
 from aionn.graph.writing import written_out
 
@@ -39,6 +43,21 @@ def opened(
     # Windows cannot delete the copy while it is mapped.
     mapped = not whole and os.name == "posix" and graph.weight_bytes >= _WORTH_MAPPING
     return written_out(model, graph._blobs, mapped=mapped)
+
+
+def apply_settings(options: Any, settings: SessionSettings) -> None:
+    """Call it last, so that the user's entries replace ours."""
+    if settings.level is not None:
+        options.graph_optimization_level = ort.GraphOptimizationLevel(settings.level)
+    try:
+        for key, value in settings.entries:
+            options.add_session_config_entry(key, value)
+        for library in settings.libraries:
+            options.register_custom_ops_library(library)
+    except Exception as error:
+        raise BadDataError(
+            f"ONNX Runtime refuses the session_options or op_libraries: {reason(error)}"
+        ) from error
 
 
 def shorten_nan_clearing(model: ModelProto) -> None:

@@ -18,6 +18,7 @@ from aionn.execution.options import Options
 from aionn.execution.plain.inline import on_this_loop
 from aionn.execution.plain.queued import start_plain
 from aionn.execution.profiles import signature
+from aionn.inputs import check_chosen
 from aionn.loops import TURN_BUDGET, this_thread
 from aionn.report import Outputs
 from aionn.scheduling.queue import Priority
@@ -57,6 +58,9 @@ class Dispatcher:
 
     async def run(self, inputs: Any, outputs: Any, options: Options) -> Outputs:
         loaded = self.loaded
+        if outputs is not None and isinstance(outputs, list | tuple):
+            chosen = check_chosen(loaded.graph.outputs, outputs)
+            return (await self.run(inputs, None, options))._only(chosen)
         bindings = call = plain = None
         profile = loaded.profiles.get(signature(inputs))
         if profile is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -14,17 +14,20 @@ from aionn.execution.call import Call
 from aionn.execution.dispatch import Dispatcher
 from aionn.execution.fences import Dependencies
 from aionn.execution.options import Options
-from aionn.inputs import Table, is_table
+from aionn.inputs import Table, check_chosen, is_table
 from aionn.report import Outputs
 from aionn.scheduling.lane import Lane
 from aionn.scheduling.queue import Priority
-from aionn.signals import Signal
+from aionn.signals import Fiber, Signal
 
 
 class Execution:
     """A model bound to its inputs and buffers. It runs once at a time, and reads them anew each time."""
 
     def __init__(self, dispatcher: Dispatcher, inputs: Any, outputs: Any, options: Options) -> None:
+        self._chosen: list[str] | None = None
+        if isinstance(outputs, list | tuple):
+            self._chosen, outputs = check_chosen(dispatcher.loaded.graph.outputs, outputs), None
         bindings = dispatcher.bind(inputs, outputs)
         self._dispatcher = dispatcher
         self._inputs = inputs if is_table(inputs) else dict(inputs)
@@ -42,7 +45,7 @@ class Execution:
         running: Signal[None] = Signal()
         self._claim(running)
         try:
-            return await self._dispatcher.run(self._inputs, self._outputs, self._options)
+            return await self._dispatcher.run(self._inputs, self._chosen or self._outputs, self._options)
         finally:
             running.settle()
 
@@ -67,7 +70,11 @@ class Execution:
         finished: Signal[Outputs] = Signal()
         self._claim(finished)
         call = Call(self._options)
-        event = ExecutionEvent(finished, call.cancel, call.context)
+        event = ExecutionEvent(
+            finished if self._chosen is None else Fiber(_only(finished, self._chosen)),
+            call.cancel,
+            call.context,
+        )
         executor.start(dispatcher.loaded, call, bindings, finished, dependencies)
         return event
 
@@ -83,6 +90,10 @@ class Execution:
 
     def _release(self, running: list[Signal[Any]]) -> None:
         running.clear()  # Or its last outputs would live as long as it does.
+
+
+async def _only(finished: Signal[Outputs], chosen: list[str]) -> Outputs:
+    return (await finished)._only(chosen)
 
 
 class Burst:
@@ -118,7 +129,7 @@ class Burst:
     async def run(
         self,
         inputs: Mapping[str, Any] | Table,
-        outputs: Mapping[str, Any] | None = None,
+        outputs: Mapping[str, Any] | Sequence[str] | None = None,
         *,
         timeout: float | None = None,
         priority: Priority | None = None,

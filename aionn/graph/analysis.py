@@ -66,7 +66,7 @@ class Analysis:
         self._model = model = flatten(graph._skeleton, graph._blobs, keep)
         self._inference = Inference(model)
         self._specs = dict(graph.inputs)
-        self._cutter = Cutter(model, graph._skeleton.ir_version, max_opsets, self.spec)
+        self._cutter = Cutter(model, graph._skeleton.ir_version, max_opsets, self.spec, graph._settings)
         view = View(model.graph, dict(model.opsets), self.spec, self._load)
         self._flat = view.flat_nodes
         self._order = {node: index for index, node in enumerate(view.flat_nodes)}

@@ -13,6 +13,7 @@ from aionn.graph.functions import FunctionKey, callee_key
 from aionn.graph.model import Graph
 from aionn.graph.nesting import contents_of, nodes_within
 from aionn.graph.opsets import means_the_same, plain_domain, schema_of, versions
+from aionn.graph.settings import SessionSettings
 from aionn.graph.specs import OVERRIDABLE_SINCE, element_type, type_of, without_shape
 from aionn.graph.weights import Blobs, is_stub
 from aionn.tensors import TensorSpec
@@ -34,7 +35,9 @@ class Cutter:
         ir_version: int,
         max_opsets: Mapping[str, int],
         spec: Callable[[str], TensorSpec],
+        settings: SessionSettings,
     ) -> None:
+        self._settings = settings
         self._model = model
         self._ir_version = ir_version
         self._max_opsets = {plain_domain(domain): version for domain, version in max_opsets.items()}
@@ -87,7 +90,8 @@ class Cutter:
         specs = [*inputs, *(self._spec(out) for node in with_nested(nodes) for out in node.outputs if out)]
         types = [*(element_type(spec.dtype) for spec in specs), *(t.data_type for t in contents.tensors)]
         model.ir_version = self._ir_version_for(max(types, default=0))
-        return Graph(name, model, blobs if any(map(is_stub, contents.tensors)) else {}, contents)
+        used = blobs if any(map(is_stub, contents.tensors)) else {}
+        return Graph(name, model, used, contents, is_piece=True, settings=self._settings)
 
     def _constant(self, name: str) -> TensorProto:
         tensor = self._model.constants.get(name, self._model.graph.initializers.get(name))

@@ -12,6 +12,7 @@ from onnx import ModelProto
 from aionn.errors import BadStateError
 from aionn.graph.cost import has_fixed_cost
 from aionn.graph.nesting import Contents, contents_of
+from aionn.graph.settings import SessionSettings
 from aionn.graph.specs import input_specs, output_specs
 from aionn.graph.storage import Blob, FileBlob, MemoryBlob
 from aionn.graph.weights import OWN_BLOB, Blobs, fill, is_stub, tensor_bytes
@@ -40,6 +41,8 @@ class Graph:
         *,
         serialised: Blob | None = None,
         path: Path | None = None,
+        is_piece: bool = False,
+        settings: SessionSettings | None = None,
     ) -> None:
         self.name = name
         self.inputs: Mapping[str, TensorSpec] = MappingProxyType(input_specs(skeleton))
@@ -49,7 +52,8 @@ class Graph:
         self.fixed_cost = has_fixed_cost(skeleton, self.inputs)
         self._skeleton = skeleton
         self._path = path
-        self._is_piece = serialised is None
+        self._is_piece = is_piece
+        self._settings = settings or SessionSettings()
         # One attribute, so that a thread racing with `close` sees both or neither.
         self._held: tuple[Blobs, Blob | None] | None = blobs, serialised
 

@@ -2,13 +2,14 @@
 
 from aionn.inputs.describe import describe_shapes
 from aionn.inputs.frames import Table, is_table
-from aionn.inputs.names import check_names, nearest_hint
+from aionn.inputs.names import check_chosen, check_names, nearest_hint
 from aionn.inputs.tables import ColumnMatcher, check_columns
 from aionn.inputs.values import check_value, read_value
 
 __all__ = [
     "ColumnMatcher",
     "Table",
+    "check_chosen",
     "check_columns",
     "check_names",
     "check_value",

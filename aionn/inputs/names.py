@@ -29,7 +29,7 @@ def check_names(
 ) -> None:
     """Refuse names that the model lacks, and required inputs that are left out."""
     if type(given) is not dict and not isinstance(given, Mapping):
-        table = " or a table," if kind == "input" else ""
+        table = " or a table," if kind == "input" else " or a list of names,"
         lazy = " Call .collect() on it first." if hasattr(type(given), "collect") else ""
         raise BadDataError(
             f"The {kind}s must be a mapping of names to values, such as a dict,{table} but got"
@@ -46,6 +46,22 @@ def check_names(
         if missing:
             noun = "input" if len(missing) == 1 else "inputs"
             raise BadDataError(f"Missing {noun} {_join(missing)}. {_listing(specs, kind)}")
+
+
+def check_chosen(specs: Mapping[str, TensorSpec], chosen: object) -> list[str]:
+    """The names of some outputs, each once."""
+    if (
+        not isinstance(chosen, list | tuple)
+        or not chosen
+        or not all(isinstance(name, str) for name in chosen)
+    ):
+        raise BadDataError(
+            f"Give a list of at least one name, not {show(chosen)}. {_listing(specs, 'output')}"
+        )
+    check_names(specs, once := dict.fromkeys(chosen), kind="output")
+    if len(once) < len(chosen):
+        raise BadDataError(f"An output is chosen twice in {show(chosen)}. Name each once.")
+    return list(once)
 
 
 def name_arguments(

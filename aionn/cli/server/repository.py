@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import anyio
 import anyio.to_thread
@@ -80,6 +81,7 @@ class LoadOptions:
     fallback: bool | None
     isolate: bool
     batching: aionn.Batching | None
+    session: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Repository:
@@ -166,7 +168,9 @@ class Repository:
             inputs = await _input_names(source)
             fills = {key: fill for key, fill in batching.pad.items() if key in inputs}
             batching = replace(batching, pad=fills or None)
-        return await self._engine.load(source, devices=devices, fallback=fallback, batch=batching, name=name)
+        return await self._engine.load(
+            source, devices=devices, fallback=fallback, batch=batching, name=name, **options.session
+        )
 
     def _isolated_devices(self) -> list[IsolatedDevice]:
         names = [name.removeprefix("isolated:") for name in self._options.devices]

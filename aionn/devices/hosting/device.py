@@ -33,6 +33,7 @@ class HostedDevice(Device):
 
     def __init__(self, recipe: str | bytes, ask_about: Callable[[bytes], bool]) -> None:
         self._is_host = recipe in HOSTS
+        self._takes_op_libraries = recipe == "cpu"
         self._answer = functools.lru_cache(_ANSWERS_KEPT)(ask_about)
         self._shunned: dict[tuple[str, str], tuple[float, str]] = {}
 

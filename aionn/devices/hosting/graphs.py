@@ -29,6 +29,7 @@ class PackedGraph(Generic[P]):
         self.parcels = {key: pack(blob) for key, blob in distinct.items()}
         self.path = graph._path
         self._name = graph.name
+        self._is_piece, self._settings = graph._is_piece, graph._settings
         self._skeleton = np.frombuffer(graph._skeleton.SerializeToString(), np.uint8)
         self._locations = {location: id(blob) for location, blob in blobs.items()}
         self._serialised = id(serialised)
@@ -39,5 +40,12 @@ class PackedGraph(Generic[P]):
         blobs = {location: parts[key] for location, key in self._locations.items()}
         serialised = parts.get(self._serialised)
         return Graph(
-            self._name, skeleton, blobs, contents_of(skeleton), serialised=serialised, path=self.path
+            self._name,
+            skeleton,
+            blobs,
+            contents_of(skeleton),
+            serialised=serialised,
+            path=self.path,
+            is_piece=self._is_piece,
+            settings=self._settings,
         )

@@ -34,7 +34,7 @@ class ProviderProgram(Program):
         }
         with self._bounds.open_tapped(graph) as model, provider.exclusive():
             try:
-                session = self._session = provider.session(model, threads=threads)
+                session = self._session = provider.session(model, threads=threads, settings=graph._settings)
             except AionnError:
                 raise
             except Exception as error:

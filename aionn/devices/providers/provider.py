@@ -12,10 +12,12 @@ from onnx import GraphProto, helper
 
 from aionn import process
 from aionn.devices.cpu import UNSOUND_OPTIMIZERS
+from aionn.devices.ort_model import apply_settings
 from aionn.devices.ort_runtime import QUIET, ort, reason
 from aionn.devices.providers import cuda
 from aionn.devices.providers.failures import Failures
 from aionn.errors import AionnError, OutOfMemoryError, UnavailableDeviceError, WorkCancelledError
+from aionn.graph.settings import SessionSettings
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
@@ -105,7 +107,14 @@ class Provider:
             name += f" {self._plugin.ep_metadata['version']}"
         return ", ".join([f"ONNX Runtime {ort.__version__}", name, *self._hardware()])
 
-    def session(self, model: str | bytes, *, threads: int = 1, optimise: bool = True) -> Any:
+    def session(
+        self,
+        model: str | bytes,
+        *,
+        threads: int = 1,
+        optimise: bool = True,
+        settings: SessionSettings | None = None,
+    ) -> Any:
         self.failures.check()
         options = ort.SessionOptions()
         options.log_severity_level = QUIET
@@ -116,6 +125,8 @@ class Provider:
         if not optimise:
             options.enable_cpu_mem_arena = False
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if settings is not None:
+            apply_settings(options, settings)
         if self._plugin is not None:
             options.add_provider_for_devices([self._plugin], self.options)
         with process.native_call():

@@ -24,7 +24,8 @@ from aionn.errors import BadDataError
 from aionn.graph import Graph
 from aionn.graph.declarations import has_doubtful_declarations
 from aionn.graph.divisions import risky_divisions
-from aionn.graph.storage import Blob, FileBlob, Span, blocks
+from aionn.graph.settings import SessionSettings
+from aionn.graph.storage import Blob, FileBlob, Span, blocks, pin_file
 
 FORMAT = 1
 
@@ -63,9 +64,12 @@ class Cache:
         self._warned = False
 
     def key(self, graph: Graph, *facts: object) -> str:
-        """Covers the graph's content, weights included, and whatever else is given."""
+        """Covers the graph's content, its weights, its settings and whatever else is given."""
         content = [self._digest(blob) for _, blob in sorted(graph._blobs.items())]
         skeleton = hashlib.sha256(graph._skeleton.SerializeToString(deterministic=True)).hexdigest()
+        if (settings := graph._settings) != SessionSettings():
+            libraries = [self._digest(pin_file(Path(path))) for path in settings.libraries]
+            facts = (*facts, settings.entries, settings.level, libraries)
         return _sha256(json.dumps([skeleton, content, facts]).encode())
 
     def read(self, kind: str, key: str) -> Any:

@@ -11,7 +11,7 @@ from time import perf_counter
 from typing import Any, TypeVar
 
 from aionn import log
-from aionn.errors import AionnError, BadStateError, WorkCancelledError, as_aionn_error
+from aionn.errors import AionnError, BadDataError, BadStateError, WorkCancelledError, as_aionn_error
 from aionn.execution.batching.guard import Guard, prove_layout
 from aionn.execution.batching.layout import Layout
 from aionn.execution.loaded import LoadedModel, plans_within
@@ -21,7 +21,8 @@ from aionn.execution.loading.offering import Offering, Request
 from aionn.execution.loading.placer import Placer
 from aionn.execution.runtime import OpenDevice, Runtime
 from aionn.graph import Graph, ModelSource, fetch, read_graph
-from aionn.inputs import ColumnMatcher
+from aionn.graph.pruning import with_outputs
+from aionn.inputs import ColumnMatcher, check_chosen
 from aionn.process import start_thread
 from aionn.signals import Fiber, Signal, ended, first_of, unless_stopped
 
@@ -118,13 +119,19 @@ class Loading:
         return model
 
     def _read(self, source: ModelSource) -> Graph:
+        request = self._request
+        if missing := [path for path in request.settings.libraries if not os.path.isfile(path)]:
+            raise BadDataError(f"op_libraries names {missing[0]!r}, which is not a file")
         graph = read_graph(source)
         # Nothing else has seen the graph yet.
-        if self._request.name is not None:
-            graph.name = self._request.name
+        graph._settings = request.settings
+        if request.name is not None:
+            graph.name = request.name
         elif isinstance(source, str | os.PathLike):
             graph.name = name_of_file(source)
-        return graph
+        if request.outputs is None:
+            return graph
+        return with_outputs(graph, check_chosen(graph.outputs, request.outputs))
 
     async def _prove_beside(self, placing: Signal[Any], graph: Graph) -> Signal[Layout] | None:
         """The proof for batching, once it has ended. It runs while a runtime builds its session."""
@@ -134,6 +141,8 @@ class Loading:
         timer = clock.call_at(perf_counter() + _HEAD_START_SECONDS, started.settle)
         await started
         clock.cancel(timer)
+        if placing.error is not None:
+            return None
         proving = self._in_background(f"preparing {graph.name}", lambda: prove_layout(graph, batching))
         await ended(proving)
         return proving

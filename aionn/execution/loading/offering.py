@@ -26,6 +26,7 @@ from aionn.execution.loading.measuring import Contest, Speeds
 from aionn.execution.loading.placer import Placer
 from aionn.execution.runtime import OpenDevice, Runtime
 from aionn.graph import Graph, ModelSource
+from aionn.graph.settings import SessionSettings
 from aionn.inputs import ColumnMatcher, is_table
 from aionn.planning import Plan
 from aionn.report import Measurement
@@ -45,6 +46,8 @@ class Request:
     samples: Any
     name: str | None
     columns: Sequence[str] | None
+    outputs: Any
+    settings: SessionSettings
 
 
 class Offering:

@@ -31,6 +31,8 @@ from aionn.signals import Signal, ended
 if TYPE_CHECKING:
     import onnx_ir as ir
 
+_STANDARD_DOMAINS = ("", "ai.onnx.ml", "ai.onnx.preview", "ai.onnx.preview.training", "com.microsoft")
+
 
 class Placer:
     """Prepares all the plans of one model, at load and later, and owns their programs."""
@@ -126,11 +128,15 @@ class Placer:
         )
         ops = self.ops if takes_ops else {}
         faults: list[AionnError] = []
+        has_libraries = bool(graph._settings.libraries)
         try:
             analysis = graphs.analyse(graph, keep=lambda *op: op in ops, max_opsets=max_opsets())
             plan = partition(
                 analysis,
-                [_candidate(device, self._speed(device), rank, faults) for device, rank in devices],
+                [
+                    _candidate(device, self._speed(device), rank, faults, has_libraries)
+                    for device, rank in devices
+                ],
                 is_custom=lambda node: (node.domain, node.op_type) in ops,
             )
         except BadDataError as error:
@@ -167,10 +173,15 @@ class Placer:
         return program
 
 
-def _candidate(device: OpenDevice, speed: float, rank: int, faults: list[AionnError]) -> Candidate:
+def _candidate(
+    device: OpenDevice, speed: float, rank: int, faults: list[AionnError], has_libraries: bool
+) -> Candidate:
     driver = device.driver
 
     def supports(node: ir.Node) -> bool:
+        # Only loading a library tells what it holds, and that belongs in the device's own process.
+        if has_libraries and driver._takes_op_libraries and node.domain not in _STANDARD_DOMAINS:
+            return True
         try:
             return driver.supports(node)
         except (DeadObjectError, OutOfMemoryError) as error:
