@@ -28,6 +28,14 @@ def _reshaped(wanted: int, zero_means: int | None = None) -> int:
     return size
 
 
+def pooled(room: int, stride: int) -> int:
+    """How many windows a pooling op has on an axis that is longer than its kernel by `room`.
+
+    ONNX Runtime rounds the quotient towards zero, so an axis that is a little too short still has one.
+    """
+    return math.trunc(Fraction(room, stride)) + 1
+
+
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "Add": lambda a, b: a + b,
     "Sub": lambda a, b: a - b,
@@ -42,6 +50,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "Min": min,
     "Abs": abs,
     "broadcast": _broadcast,
+    "pooled": pooled,
     "reshaped": _reshaped,
     "sliced": lambda size, start, end, step: len(slice_range(int(size), int(start), int(end), int(step))),
 }

@@ -72,6 +72,8 @@ class SizeRules:
         shapes = [operand.shape for operand in operands if operand.shape is not None]
         if op_type == "Reshape" and len(operands) == 2:
             operands = [operands[0], self._literal_target(node, *operands)]
+        if op_type in _POOLS and shapes and _rounds_down(node):
+            return [self._pool(node, shapes[0])] * len(node.outputs)
         if op_type in _BY_PACKAGE and _suits_package(node, operands):
             return [_sizes(output.shape) for output in self.ask_package(node, operands)]
         if not operands or (first := operands[0].shape) is None:
@@ -119,6 +121,21 @@ class SizeRules:
     def _broadcast(self, shapes: Sequence[Sequence[Size]]) -> list[Size]:
         columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
         return [self._symbols.broadcast(column) for column in columns][::-1]
+
+    def _pool(self, node: FlatNode, shape: Sequence[Size]) -> Sizes | None:
+        kernel, strides = node.attribute("kernel_shape").ints, node.attribute("strides").ints
+        rank = len(kernel)
+        dilations = node.attribute("dilations").ints or [1] * rank
+        pads = node.attribute("pads").ints if node.attribute("auto_pad").s != b"VALID" else []
+        axes = zip(shape[2:], kernel, dilations, strides, strict=True)
+        try:
+            sizes = [
+                self._symbols.pooled(size, sum(pads[axis::rank]) - (taps - 1) * dilation - 1, stride)
+                for axis, (size, taps, dilation, stride) in enumerate(axes)
+            ]
+        except (ValueError, ZeroDivisionError):
+            return None
+        return [*shape[:2], *sizes]
 
     def _einsum(self, node: FlatNode, shapes: Sequence[Sequence[Size]]) -> Sizes | None:
         try:
@@ -186,6 +203,12 @@ def onnx_sizes_hold(node: FlatNode, input_shapes: Sequence[Sequence[Size] | None
         # Here it takes a symbolic size for 0, or ignores it.
         return all(shape is not None and all(type(size) is int for size in shape) for shape in input_shapes)
     return op_type not in ("Einsum", "MaxUnpool", "STFT")
+
+
+def _rounds_down(pool: FlatNode) -> bool:
+    """Then the package's size is wrong for an axis that is shorter than the kernel."""
+    strided = any(stride > 1 for stride in pool.attribute("strides").ints)
+    return strided and not pool.attribute("ceil_mode").i and b"SAME" not in pool.attribute("auto_pad").s
 
 
 def _suits_package(node: FlatNode, operands: Sequence[Operand]) -> bool:

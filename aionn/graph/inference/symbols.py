@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
-from aionn.graph.formula import OPERATIONS, ShapeFormula, Term
+from aionn.graph.formula import OPERATIONS, ShapeFormula, Term, pooled
 
 # A number, or an expression over the symbols of a `Symbols`.
 Size: TypeAlias = int | str
@@ -48,6 +48,13 @@ class Symbols:
 
     def sliced(self, size: Size, start: Size, end: Size, step: Size) -> str:
         return self._symbol(self._apply("sliced", map(self._compile, (size, start, end, step))))
+
+    def pooled(self, size: Size, extra: int, stride: int) -> Size:
+        """`extra` is the padding less the span of the kernel."""
+        if isinstance(size, int):
+            return pooled(size + extra, stride)
+        room = self._apply("Add", map(self._compile, (size, extra)))
+        return self._symbol(self._apply("pooled", (room, self._compile(stride))))
 
     def reshaped(self, wanted: str, zero_means: Size | None) -> str:
         """The size that a Reshape makes of a computed one, which may turn out to be 0 or -1."""
