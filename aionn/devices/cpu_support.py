@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
+from onnx import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    TypeProto,
+    ValueInfoProto,
+    helper,
+)
 
 from aionn import process
-from aionn.devices.ort_faults import FAULTS, Operand, Suspect, is_faulty
+from aionn.devices.ort_faults import FAULTS, SUB_BYTE_INTEGERS, Operand, Suspect, is_faulty
 from aionn.devices.ort_runtime import QUIET, ort
 from aionn.devices.signature import Signature, newest_opsets, schema_of, signature_of, sizes_of
 from aionn.graph import Graph
-from aionn.graph.nesting import GRAPH_ATTRIBUTES, graphs_in
+from aionn.graph.nesting import GRAPH_ATTRIBUTES, contents_of, graphs_in, nodes_within
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -23,6 +33,9 @@ _VERSIONED_DOMAINS = ("", "ai.onnx.ml")
 # The runtime takes newer element types under this version too.
 _PROBE_IR_VERSION = 10
 _HAS_BODY = frozenset({"If", "Loop", "Scan", "SequenceMap"})
+_REDUCES_BOOLEANS_SINCE = 20
+# The attributes by which a node chooses the type of its result.
+_TYPE_ATTRIBUTES = frozenset({"dtype", "output_datatype", "output_dtype", "to"})
 
 
 def runs_correctly(node: ir.Node) -> bool:
@@ -40,9 +53,17 @@ def max_opsets() -> Mapping[str, int]:
 
 
 def doubts(graph: Graph) -> bool:
-    """Whether the model may hold a node that the runtime would load, but is known to get wrong."""
+    """Whether the model may hold a node that the runtime would load, but is known to get wrong.
+
+    It infers nothing, and believes only the sizes of weights and of the model's inputs, which each call is
+    held to. A declared element type is safe to believe: the runtime refuses a model that has one wrong.
+    """
     model = graph._skeleton
-    return _doubts_graph(model.graph, ()) or any(_doubts_nodes(body.node, ()) for body in model.functions)
+    search = _Search(model)
+    scope = _Scope(model.graph, is_main=True)
+    return search.within(model.graph.node, (scope,)) or any(
+        search.within(f.node, ()) for f in model.functions
+    )
 
 
 def _max_opset(domain: str) -> int:
@@ -117,16 +138,27 @@ def _suspect_of(node: ir.Node) -> Suspect:
 
 
 class _Scope:
-    """What a graph declares of its values. It is indexed on first use, which most graphs never make."""
+    """What is sure of a graph's values. It is indexed on first use, which most graphs never make."""
 
-    def __init__(self, graph: GraphProto) -> None:
+    def __init__(self, graph: GraphProto, *, is_main: bool = False) -> None:
         self._graph = graph
+        self._is_main = is_main
 
     @functools.cached_property
-    def declared(self) -> dict[str, Any]:
+    def declared(self) -> dict[str, ValueInfoProto | Operand]:
         graph = self._graph
-        declared: dict[str, Any] = {v.name: v.type for v in (*graph.value_info, *graph.input)}
-        return declared | {t.name: Operand(t.data_type, t.dims) for t in graph.initializer}
+        declared: dict[str, ValueInfoProto | Operand] = {
+            v.name: v for v in (*graph.value_info, *graph.output)
+        }
+        declared |= {t.name: Operand(t.data_type, t.dims) for t in graph.initializer}
+        # Last, since a caller may give a weight that is also an input in another shape.
+        return declared | {v.name: _promised(v.type) if self._is_main else v for v in graph.input}
+
+
+def _promised(kind: TypeProto) -> Operand:
+    tensor = kind.tensor_type
+    sizes = [d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in tensor.shape.dim]
+    return Operand(tensor.elem_type, sizes if tensor.HasField("shape") else None)
 
 
 class _Operands(Mapping[int, Operand]):
@@ -143,38 +175,59 @@ class _Operands(Mapping[int, Operand]):
     def __getitem__(self, position: int) -> Operand:
         name = self._names[position]
         found = next((scope.declared[name] for scope in self._scopes if name in scope.declared), Operand())
-        if not isinstance(found, TypeProto):
-            return found
-        tensor = found.tensor_type
-        shape = [size.dim_value if size.HasField("dim_value") else None for size in tensor.shape.dim]
-        return Operand(tensor.elem_type, shape if tensor.HasField("shape") else None)
+        return found if isinstance(found, Operand) else Operand(found.type.tensor_type.elem_type)
 
 
-def _doubts_graph(graph: GraphProto, scopes: tuple[_Scope, ...]) -> bool:
-    return _doubts_nodes(graph.node, (_Scope(graph), *scopes))
+class _Search:
+    def __init__(self, model: ModelProto) -> None:
+        self._model = model
 
-
-def _doubts_nodes(nodes: Iterable[NodeProto], scopes: tuple[_Scope, ...]) -> bool:
-    for node in nodes:
-        op_type = node.op_type
-        if op_type in FAULTS and node.domain in ("", "ai.onnx") and _doubts_node(node, scopes):
-            return True
-        if op_type in _HAS_BODY:
-            bodies = (g for a in node.attribute if a.type in GRAPH_ATTRIBUTES for g in graphs_in(a))
-            if any(_doubts_graph(body, scopes) for body in bodies):
+    def within(self, nodes: Iterable[NodeProto], scopes: tuple[_Scope, ...]) -> bool:
+        for node in nodes:
+            op_type = node.op_type
+            if op_type in FAULTS and node.domain in ("", "ai.onnx") and self._doubts(node, scopes):
                 return True
-    return False
+            if op_type in _HAS_BODY:
+                bodies = (g for a in node.attribute if a.type in GRAPH_ATTRIBUTES for g in graphs_in(a))
+                if any(self.within(body.node, (_Scope(body), *scopes)) for body in bodies):
+                    return True
+        return False
+
+    def _doubts(self, node: NodeProto, scopes: tuple[_Scope, ...]) -> bool:
+        # Only inlining tells the value of an attribute that a function's caller gives.
+        if any(attribute.ref_attr_name for attribute in node.attribute):
+            return True
+        attributes = {
+            a.name: a.s.decode(errors="replace")
+            if a.type == AttributeProto.STRING
+            else helper.get_attribute_value(a)
+            for a in node.attribute
+        }
+        outputs = frozenset(position for position, name in enumerate(node.output) if name)
+        suspect = Suspect(attributes, _Operands(node.input, scopes), outputs)
+        if node.op_type == "CastLike" and not suspect.operand(1).element_type:
+            return self._has_sub_byte_integers
+        if node.op_type in ("ReduceMax", "ReduceMin") and not suspect.operand(0).element_type:
+            return self._opset >= _REDUCES_BOOLEANS_SINCE
+        return is_faulty(node.op_type, suspect)
+
+    @functools.cached_property
+    def _opset(self) -> int:
+        imports = itertools.chain(self._model.opset_import, *(f.opset_import for f in self._model.functions))
+        return max((entry.version for entry in imports if entry.domain in ("", "ai.onnx")), default=0)
+
+    @functools.cached_property
+    def _has_sub_byte_integers(self) -> bool:
+        """Whether anything in the model can bring a value of such a type about."""
+        model = self._model
+        nodes = nodes_within(itertools.chain(model.graph.node, *(body.node for body in model.functions)))
+        types = {a.i for node in nodes for a in node.attribute if a.name in _TYPE_ATTRIBUTES}
+        types |= {tensor.data_type for tensor in contents_of(model).tensors}
+        types |= {_element_type(value.type) for value in model.graph.input}
+        return not types.isdisjoint(SUB_BYTE_INTEGERS)
 
 
-def _doubts_node(node: NodeProto, scopes: tuple[_Scope, ...]) -> bool:
-    # Only inlining tells the value of an attribute that a function's caller gives.
-    if any(attribute.ref_attr_name for attribute in node.attribute):
-        return True
-    attributes = {
-        a.name: a.s.decode(errors="replace")
-        if a.type == AttributeProto.STRING
-        else helper.get_attribute_value(a)
-        for a in node.attribute
-    }
-    outputs = frozenset(position for position, name in enumerate(node.output) if name)
-    return is_faulty(node.op_type, Suspect(attributes, _Operands(node.input, scopes), outputs))
+def _element_type(kind: TypeProto) -> int:
+    while (form := kind.WhichOneof("value")) in ("optional_type", "sequence_type"):
+        kind = getattr(kind, form).elem_type
+    return kind.tensor_type.elem_type

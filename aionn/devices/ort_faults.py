@@ -1,19 +1,19 @@
 """Nodes that ONNX Runtime loads, and then gets wrong or fails on although the input is valid.
 
-Each rule is as narrow as the fault, because the node that it matches runs far slower. A type or a
-size that is unknown matches nothing.
+Each rule is as narrow as the fault, because the node that it matches runs far slower. A size
+that is unknown matches if it could show the fault. `Attention` is the exception: most encoders have a mask of
+unknown length, and ONNX Runtime refuses a short one without computing anything wrong.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from onnx import TensorProto
 
 # A float that is out of their range has no defined result. ONNX's suite expects onnx.reference's.
-_SUB_BYTE_INTEGERS = (TensorProto.INT4, TensorProto.UINT4, TensorProto.INT2, TensorProto.UINT2)
+SUB_BYTE_INTEGERS = (TensorProto.INT4, TensorProto.UINT4, TensorProto.INT2, TensorProto.UINT2)
 
 
 class Operand(NamedTuple):
@@ -60,24 +60,28 @@ def _attention(node: Suspect) -> bool:
 
 
 def _has_zero_point_per_channel(node: Suspect) -> bool:
-    return math.prod(size or 1 for size in node.operand(3).shape or ()) > 1
+    shape = node.operand(3).shape
+    return 3 in node.inputs and (shape is None or any(size != 1 for size in shape))
+
+
+def _samples_a_volume_cubically(node: Suspect) -> bool:
+    ranks = {len(shape) for at in (0, 1) if (shape := node.operand(at).shape) is not None}
+    return node.attributes.get("mode") == "cubic" and 4 not in ranks
 
 
 def _reduces_no_booleans(node: Suspect) -> bool:
     data = node.operand(0)
-    return data.element_type == TensorProto.BOOL and 0 in (data.shape or ())
+    return data.element_type == TensorProto.BOOL and (data.shape is None or not all(data.shape))
 
 
 FAULTS: Mapping[str, Callable[[Suspect], bool]] = {
     "Attention": _attention,
     "AveragePool": _average_pool,
-    "Cast": lambda node: node.attributes.get("to") in _SUB_BYTE_INTEGERS,
-    "CastLike": lambda node: node.operand(1).element_type in _SUB_BYTE_INTEGERS,
+    "Cast": lambda node: node.attributes.get("to") in SUB_BYTE_INTEGERS,
+    "CastLike": lambda node: node.operand(1).element_type in SUB_BYTE_INTEGERS,
     "Conv": _pads_without_dilation,
     "ConvInteger": lambda node: _pads_without_dilation(node) or _has_zero_point_per_channel(node),
-    "GridSample": lambda node: (
-        node.attributes.get("mode") == "cubic" and len(node.operand(0).shape or ()) > 4
-    ),
+    "GridSample": _samples_a_volume_cubically,
     "LpPool": _pads_without_dilation,
     "MaxPool": _pads_without_dilation,
     "MaxUnpool": lambda node: len(node.attributes.get("kernel_shape", ())) > 3,

@@ -60,6 +60,14 @@ def _refuse_integer_zero(dividend: Array, divisor: Array) -> list[Array]:
     return [dividend, divisor]
 
 
+def _with_broadcast_mask(query: Array, key: Array, value: Array, *others: Any) -> list[Any]:
+    mask, past_key, *_ = *others, None, None
+    if mask is None or mask.shape[-1:] != (1,):
+        return [query, key, value, *others]
+    keys = key.shape[-2] + (0 if past_key is None else past_key.shape[-2])
+    return [query, key, value, np.broadcast_to(mask, (*mask.shape[:-1], keys)), *others[1:]]
+
+
 def _with_whole_indices(indices: Array, depth: Array, values: Array) -> list[Array]:
     return [indices.astype(np.int64), depth.astype(np.int64).reshape(()), values]
 
@@ -80,6 +88,9 @@ GUARDS: Mapping[str, Callable[..., list[Any]]] = {
     "Mod": _refuse_integer_zero,
     "OneHot": _with_whole_indices,
 }
+
+# The same for one opset. Opset 24 pads a mask of length 1, and `onnx.reference` does that for 23 too.
+OPSET_GUARDS: Mapping[tuple[str, int], Callable[..., list[Any]]] = {("Attention", 23): _with_broadcast_mask}
 
 # The implementations for earlier opsets are wrong, and this one means the same in inference.
 LEAST_OPSETS: Mapping[str, int] = {"BatchNormalization": 15}

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, NodeProto, TypeProto, ValueInfoProto, helper, shape_inference
 
-from aionn.devices.reference.fixes import GUARDS, LEAST_OPSETS, REPLACEMENTS
+from aionn.devices.reference.fixes import GUARDS, LEAST_OPSETS, OPSET_GUARDS, REPLACEMENTS
 from aionn.devices.signature import schema_of
 from aionn.errors import OpFailedError
 from aionn.graph.specs import element_type, numpy_dtype
@@ -31,7 +31,8 @@ class Kernel:
         self._node = node
         self._opsets = dict(opsets)
         self._opsets[""] = max(opsets.get("", 1), LEAST_OPSETS.get(node.op_type, 1))
-        self._guard = GUARDS.get(node.op_type) if not node.domain else None
+        guard = OPSET_GUARDS.get((node.op_type, self._opsets[""]), GUARDS.get(node.op_type))
+        self._guard = None if node.domain else guard
         self._output_dtypes: dict[_Dtypes, _Dtypes] = {}
         # Several of its ops keep a run's state in `self`, so each run takes one for itself.
         self._idle = [self._make()]
