@@ -32,7 +32,7 @@ def kernel(request, monkeypatch):
     """The faulty one gives NaN for huge inputs on any CPU. It is put in after the driver's repairs."""
     add_guards = compiler.add_guards
 
-    def with_the_fault(ov, model):
+    def with_the_fault(ov, model, **options):
         ops = ov.opset13
         for node in model.get_ordered_ops():
             if node.get_type_name() in ("Erf", "Gelu"):
@@ -40,7 +40,7 @@ def kernel(request, monkeypatch):
                 faulty = ops.select(ops.greater(node.input_value(0), np.float32(1e38)), X[0], node)
                 for use in uses:
                     use.replace_source_output(faulty.output(0))
-        return add_guards(ov, model)
+        return add_guards(ov, model, **options)
 
     if request.param == "faulty kernel":
         monkeypatch.setattr(compiler, "add_guards", with_the_fault)

@@ -41,6 +41,56 @@ async def test_a_value_that_it_would_get_wrong_goes_to_the_cpu(load, text, fine,
     assert outputs.report.fell_back
 
 
+HIDERS = ["Relu(a)", "Max(a, x)", "Min(x, a)", "Clip(a, low, high)", "Exp(a)", "HardSigmoid(a)", "Softmax(a)"]
+
+
+@pytest.mark.parametrize("node", [*HIDERS, "MaxPool<kernel_shape = [2]>(a)"])
+@pytest.mark.parametrize(
+    ("nodes", "bad"),
+    [
+        ("p = Mul(x, x)  q = Mul(p, x)  a = Sub(q, p)", 1e20),
+        ("p = Less(x, low)  q = Where(p, endless, x)  a = Mul(q, low)", -1),
+    ],
+    ids=["overflow", "infinite constant"],
+)
+async def test_a_nan_that_arises_inside_is_not_turned_into_a_number(load, nodes, bad, node):
+    weights = {"low": np.float32(0), "high": np.float32(6), "endless": np.float32(np.inf)}
+    source = models.parse(f"g (float[1, 1, n] x) => (float[1, 1, m] y) {{ {nodes}  y = {node} }}", **weights)
+    model = await load(source, fallback=True)
+    for value in (2, bad):
+        inputs = {"x": np.full((1, 1, 40), value, np.float32)}
+        outputs = await model.run(inputs)
+        assert outputs.report.fell_back == (value == bad)
+        np.testing.assert_allclose(outputs["y"], models.bare_run(source, inputs)["y"], rtol=1e-5)
+
+
+@pytest.mark.parametrize("op", ["Conv", "MatMul"])
+@pytest.mark.parametrize("layers", [2, 5, 8, 9, 11])
+async def test_an_overflow_is_found_at_any_depth(load, layers, op):
+    """Each layer multiplies by 2,000, and the last takes infinity from infinity."""
+    nodes = " ".join(f"z{n} = {op}(h{n}, w)  h{n + 1} = Relu(z{n})" for n in range(layers))
+    last = f"h{layers}"
+    text = f"g (float[n, 2, 2] h0) => (float[n, 2, 2] y) {{ {nodes}  a = Sub({last}, {last})  y = Relu(a) }}"
+    weights = np.full((2, 2, 1) if op == "Conv" else (2, 2), 1000, np.float32)
+    model = await load(models.parse(text, w=weights), fallback=True)
+    assert np.isnan((await model(np.full((1, 2, 2), 1e39 / 2000.0**layers, np.float32)))["y"]).all()
+    assert not (await model(np.full((1, 2, 2), 1e3 / 2000.0**layers, np.float32))).report.fell_back
+
+
+@pytest.mark.parametrize("masked", [-np.inf, np.finfo(np.float32).min])
+@pytest.mark.parametrize("last", ["Neg", "Relu"])
+async def test_a_mask_goes_to_the_cpu_only_if_the_nan_of_an_empty_row_would_be_hidden(load, masked, last):
+    nodes = f"p = Less(m, zero)  a = Where(p, masked, x)  s = Softmax(a)  y = {last}(s)"
+    weights = {"zero": np.float32(0), "masked": np.float32(masked)}
+    source = models.parse(f"g (float[n, 3] x, float[n, 3] m) => (float[n, 3] y) {{ {nodes} }}", **weights)
+    model = await load(source, fallback=True)
+    for first in (0, -1):
+        inputs = {"x": TABLE[:2], "m": np.array([[0, 0, 0], [first, -1, -1]], np.float32)}
+        outputs = await model.run(inputs)
+        assert outputs.report.fell_back == ((first, masked, last) == (-1, -np.inf, "Relu"))
+        np.testing.assert_allclose(outputs["y"], models.bare_run(source, inputs)["y"], atol=1e-6)
+
+
 async def test_a_quotient_is_exact_if_another_step_rounds_it(load):
     source = models.parse("g (float[n] x) => (uint8[n] y) { a = Div(x, w) y = Cast<to = 2>(a) }", w=ONE * 41)
     model = await load(source, fallback=True)

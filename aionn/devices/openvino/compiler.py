@@ -21,7 +21,7 @@ from aionn.errors import OpFailedError
 from aionn.graph import Graph
 from aionn.graph.writing import written_out
 
-FORMAT = 5
+FORMAT = 6
 """Of a saved file: a line of JSON, and then OpenVINO's export. New guards or repairs need a new one."""
 
 
@@ -50,7 +50,8 @@ class Compiler:
         with _opened(graph) as onnx_model, native(f"compile {graph.name}"):
             source = self._core.read_model(onnx_model)
             repair(self._ov, source)
-            checks = add_guards(self._ov, source)
+            full_range = self._config.get("INFERENCE_PRECISION_HINT") in ("f32", "bf16")
+            checks = add_guards(self._ov, source, full_range=full_range)
             return Compiled(self._compile(source, settings), checks, source.is_dynamic(), source)
 
     def again(self, graph: Graph, earlier: Compiled, *, side_by_side: bool = False) -> Compiled:

@@ -1,7 +1,7 @@
 """Where a NaN or an infinity can arise inside a model, and then be turned into a number.
 
-A check on each op that hides one would read every activation, and keep OpenVINO from fusing ops. So the
-checks are on the operands of the few ops that make one, and only where their sign does not rule it out.
+These checks are on the operands of the few ops that make one from moderate numbers, and only where their sign
+does not rule it out. `ranges` has those for overflows and infinite constants.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 # OpenVINO's names for the ops that `admission` lists.
-_HIDING = frozenset({"Clamp", "Exp", "HardSigmoid", "Maximum", "MaxPool", "Minimum", "Relu", "Softmax"})
+HIDING = frozenset({"Clamp", "Exp", "HardSigmoid", "Maximum", "MaxPool", "Minimum", "Relu", "Softmax"})
 _KEEPING_SIGN = frozenset({"ReduceMean", "ReduceSum", "Reshape", "Sqrt", "Unsqueeze"})
 _NEVER_NEGATIVE = frozenset({"Abs", "Exp", "ReduceL2", "Relu", "Sigmoid"})
 _LARGEST_EXPONENT = np.float32(88.7)
@@ -38,18 +38,18 @@ class Domains:
         for node in reversed(nodes):
             if node.output(0).get_element_type().is_real():
                 kind = node.get_type_name()
-                if hiding := {kind} if kind in _HIDING else self._hidden_by.get(node.get_name()):
+                if hiding := {kind} if kind in HIDING else self._hidden_by.get(node.get_name()):
                     for value in node.input_values():
                         self._hidden_by[value.get_node().get_name()] |= hiding
-        for node in filter(self._is_watched, nodes):
+        for node in filter(self.is_watched, nodes):
             self._signs[node.get_name()] = self._sign_of(node)
 
     def holds_hidden_nan(self, constant: Any) -> bool:
-        return self._is_watched(constant) and bool(np.isnan(constant.get_data().min(initial=0)))
+        return self.is_watched(constant) and bool(np.isnan(constant.get_data().min(initial=0)))
 
     def left_by(self, node: Any) -> Any:
         """Flags for the operands that make `node` give a value which is hidden, or None if there are none."""
-        if not self._is_watched(node):
+        if not self.is_watched(node):
             return None
         ops, kind, operands = self._ops, node.get_type_name(), node.input_values()
         if kind == "Exp":
@@ -67,7 +67,7 @@ class Domains:
             return None
         return None if self._sign(operand) >= safe else compare(operand, _ZERO)
 
-    def _is_watched(self, node: Any) -> bool:
+    def is_watched(self, node: Any) -> bool:
         return node.get_name() in self._hidden_by and node.output(0).get_element_type().is_real()
 
     def _sign(self, value: Any) -> _Sign:

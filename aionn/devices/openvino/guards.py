@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aionn.devices.openvino.admission import SLICE_BOUNDS, fits_32_bits
-from aionn.devices.openvino.domains import Domains
+from aionn.devices.openvino.domains import HIDING, Domains
+from aionn.devices.openvino.ranges import Ranges
 from aionn.errors import AionnError, BadDataError, OpFailedError
 
 # It does some integer work in float32, which is exact below this.
@@ -43,10 +44,10 @@ class Check(NamedTuple):
         return BadDataError(self.message) if self.bad_data else OpFailedError(self.message)
 
 
-def add_guards(ov: Any, model: Any) -> list[Check]:
+def add_guards(ov: Any, model: Any, *, full_range: bool) -> list[Check]:
     """Add the output, unless there is nothing to check. A check comes after those of the values it reads."""
     nodes = model.get_ordered_ops()
-    guards = _Guards(ov.opset13, Domains(ov.opset13, nodes))
+    guards = _Guards(ov.opset13, Domains(ov.opset13, nodes), Ranges(ov.opset13, full_range=full_range))
     found = [guard for node in nodes for guard in guards.of(node)]
     if found:
         model.add_results([ov.opset13.result(ov.opset13.concat([flag for _, flag in found], 0))])
@@ -54,9 +55,10 @@ def add_guards(ov: Any, model: Any) -> list[Check]:
 
 
 class _Guards:
-    def __init__(self, ops: Any, domains: Domains) -> None:
+    def __init__(self, ops: Any, domains: Domains, ranges: Ranges) -> None:
         self._ops = ops
         self._domains = domains
+        self._ranges = ranges
 
     def of(self, node: Any) -> Iterator[tuple[Check, Any]]:
         kind = node.get_type_name()
@@ -66,6 +68,8 @@ class _Guards:
                 raise OpFailedError(
                     f"OpenVINO would turn the NaN in {node.get_friendly_name()!r} into a number"
                 )
+        elif kind != "Parameter":
+            yield from self._against_hiding(kind, node)
         # A value without a name is OpenVINO's own, from its translation of one node.
         if kind in ("Constant", "Result") or not (names := node.output(0).get_names()):
             return
@@ -93,6 +97,17 @@ class _Guards:
         if values := self._must_be_exact(kind, node):
             message = f"OpenVINO is exact only for integers below {_EXACT:,.0f}, and {where} met a larger one"
             yield Check(message, derails=True), self._any([self._too_large(value) for value in values])
+
+    def _against_hiding(self, kind: str, node: Any) -> Iterator[tuple[Check, Any]]:
+        goes_on = self._domains.is_watched(node)
+        hides = kind in HIDING and node.output(0).get_element_type().is_real()
+        if flags := list(self._ranges.checks(node, hides=hides, goes_on=goes_on)):
+            name = min(node.output(0).get_names(), default=node.get_friendly_name())
+            where = f"the {kind} that gives {name!r}"
+            message = f"OpenVINO could turn a NaN into a number: {where} met one, or a huge value"
+            yield Check(message), self._any(flags)
+        if goes_on:
+            self._ranges.follow(node)
 
     def _must_be_exact(self, kind: str, node: Any) -> list[Any]:
         inputs = node.input_values()
