@@ -53,7 +53,7 @@ class Symbols:
         """`extra` is the padding less the span of the kernel."""
         if isinstance(size, int):
             return pooled(size + extra, stride)
-        room = self._apply("Add", map(self._compile, (size, extra)))
+        room = self._apply("Add", (self._compile(size), self._compile(extra)))
         return self._symbol(self._apply("pooled", (room, self._compile(stride))))
 
     def reshaped(self, wanted: str, zero_means: Size | None) -> str:
