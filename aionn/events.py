@@ -166,8 +166,10 @@ def as_event(dependency: Any) -> Event[Any]:
     def follow(future: Any) -> None:
         if future.cancelled():
             event.cancel()
+        elif (error := future.exception()) is not None:
+            event._signal.settle(error=error)
         else:
-            event._signal.settle(error=future.exception())
+            event.set(future.result())
 
     if isinstance(dependency, concurrent.futures.Future):
         dependency.add_done_callback(follow)

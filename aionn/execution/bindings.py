@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from aionn.errors import BadDataError, OpFailedError, OutputInsufficientSizeErro
 from aionn.execution.profiles import Profile
 from aionn.graph import Graph
 from aionn.inputs import check_names, check_value, read_value
+from aionn.memory.files import MAPPED, MappedFile, file_of, out_of_files
+from aionn.memory.gaps import Gaps
 from aionn.memory.memory import Allocation, Memory
 from aionn.memory.tensor import Resident
 from aionn.tensors import Array, Shape, TensorSpec, dtype_name, shape_fits, shape_text, start_of
@@ -23,9 +25,13 @@ _TENSORS = (np.ndarray, Resident)
 
 
 class Bindings:
-    """`buffers` are where outputs go: the caller's arrays, and the content of their allocated memory."""
+    """`buffers` are where outputs go: the caller's arrays, and the content of their allocated memory.
+
+    `targets` are those of them that a device may write into, which a view of a mapped file is not.
+    """
 
     __slots__ = (
+        "_files",
         "_read_memory",
         "_written_memory",
         "buffers",
@@ -35,15 +41,18 @@ class Bindings:
         "profile",
         "ready",
         "specs",
+        "targets",
     )
 
     def __init__(self, graph: Graph, inputs: Any, outputs: Any, profile: Profile | None = None) -> None:
         """Inputs that have a `profile` are known to be right and to need no conversion."""
         self.profile = profile
         self.specs = graph.inputs
-        self.ready = ready = profile is not None
+        self.ready = ready = profile is not None and not (MAPPED and any(map(file_of, inputs.values())))
         self.costly = False
         self.buffers: dict[str, Any] = {}
+        self.targets = self.buffers
+        self._files: dict[str, MappedFile] = {}
         self._read_memory: dict[str, Allocation] = {}
         self._written_memory: dict[str, tuple[Memory, Allocation]] = {}
         self.inputs: dict[str, Any] = dict(inputs) if ready else self._check_inputs(inputs)
@@ -57,7 +66,9 @@ class Bindings:
         values = {}
         for name, value in self.inputs.items():
             if name not in self._read_memory:
-                value = read_value(self.specs[name], value)
+                value = read_value(self.specs[name], out_of_files(value) if MAPPED else value)
+                if MAPPED:  # A tensor of another library may turn out to be a view of a file.
+                    value = out_of_files(value)
             elif not self._read_memory[name].initialized:
                 raise OpFailedError(
                     f"the memory for input {name!r} is uninitialised. Compute or copy into it first."
@@ -94,16 +105,30 @@ class Bindings:
         for name, buffer in self.buffers.items():
             if type(buffer) is Resident or buffer.shape != results[name].shape:
                 self._check_fit(name, buffer, results)
+        for name, file in self._files.items():
+            file.check(start_of(self.buffers[name], results[name].shape))
         for name, buffer in self.buffers.items():
             result = results[name]
             if type(buffer) is not Resident:
                 results[name] = buffer if buffer.shape == result.shape else start_of(buffer, result.shape)
-                results[name][...] = result
+                if name in self._files:
+                    self._files[name].write(results[name], np.asarray(result, buffer.dtype))
+                else:
+                    results[name][...] = result
             elif result is not buffer:
                 buffer.tensor.write(result)
         for name, (memory, _) in self._written_memory.items():
             results[name] = memory
         return results
+
+    def note_gaps(self, delivered: Mapping[str, Any], gaps: Gaps | None) -> Gaps | None:
+        """Add what `deliver` wrote to a chain's `gaps`. A chain has none until an output leaves one."""
+        for name, buffer in self.buffers.items():
+            result = buffer if name in self._written_memory else delivered[name]
+            if (gaps is not None or result is not buffer) and type(buffer) is not Resident:
+                gaps = gaps or Gaps()
+                gaps.note(name, buffer, result.shape, result.size)
+        return gaps
 
     def uploads(self, results: dict[str, Any]) -> int:
         """How many of `results` `deliver` has to copy to a device."""
@@ -131,6 +156,8 @@ class Bindings:
                 checked[name] = self._read_memory[name].lend()
             else:
                 cost += check_value(self.specs[name], value)
+        if MAPPED:
+            cost += sum(array.size for _, array in _tensors_in(checked) if file_of(array))
         self.costly = cost > _CHEAP_ELEMENTS
         return checked
 
@@ -144,6 +171,9 @@ class Bindings:
             else:
                 self.buffers[name] = _check_buffer(specs[name], value)
         _check_overlap(self.inputs, self.buffers)
+        if MAPPED:
+            self._files = {name: file for name, buffer in self.buffers.items() if (file := file_of(buffer))}
+            self.targets = {name: buffer for name, buffer in self.buffers.items() if name not in self._files}
 
     def _check_fit(self, name: str, buffer: Any, results: Mapping[str, Any]) -> None:
         shape = results[name].shape
@@ -215,13 +245,22 @@ def _check_buffer(spec: TensorSpec, buffer: Any) -> Array:
     raise BadDataError(f"the buffer for output {spec.name!r} {fault}")
 
 
-def _check_overlap(inputs: Mapping[str, Any], buffers: Mapping[str, Array]) -> None:
-    others = []
+def _tensors_in(inputs: Mapping[str, Any]) -> Iterator[tuple[str, Array | Resident]]:
     for name, value in inputs.items():
         if isinstance(value, _TENSORS):
-            others.append(("input", name, value))
+            yield name, value
         elif isinstance(value, list | tuple) and value and isinstance(value[0], np.ndarray):
-            others += [("input", name, item) for item in value if isinstance(item, np.ndarray)]
+            yield from ((name, item) for item in value if isinstance(item, np.ndarray))
+
+
+def refuse_gaps(inputs: Mapping[str, Any], gaps: Gaps) -> None:
+    for name, tensor in _tensors_in(inputs):
+        if isinstance(tensor, np.ndarray):
+            gaps.check(name, tensor)
+
+
+def _check_overlap(inputs: Mapping[str, Any], buffers: Mapping[str, Array]) -> None:
+    others = [("input", name, tensor) for name, tensor in _tensors_in(inputs)]
     for name, buffer in buffers.items():
         for kind, other, tensor in others:
             if _share_bytes(buffer, tensor):

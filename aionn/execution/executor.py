@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from aionn.errors import WorkCancelledError
 from aionn.execution.attempt import Values
 from aionn.execution.batching.parts import run_in_parts
-from aionn.execution.bindings import Bindings
+from aionn.execution.bindings import Bindings, refuse_gaps
 from aionn.execution.call import Call, TooLate
 from aionn.execution.failures import explain
-from aionn.execution.fences import Dependencies
+from aionn.execution.fences import Dependencies, OutputsWithGaps
 from aionn.execution.loaded import LoadedModel
 from aionn.execution.plain import inline
 from aionn.execution.profiles import Profile
@@ -55,7 +55,8 @@ async def _execute(
     dependencies: Dependencies | None,
 ) -> None:
     runtime, account = model.runtime, call.account
-    timer = outputs = error = None
+    timer = error = gaps = None
+    outputs: Outputs | None = None
     values: Values = {}
     profile = bindings.profile
     # A call that began on a short way began unwatched, and has no spans of what it did there.
@@ -84,7 +85,7 @@ async def _execute(
                     call.cancel("the engine was closed")
             if call.stopped.done:
                 call.stopped.result()
-            dependencies.raise_if_failed()
+            gaps = dependencies.conclude()
             if dependencies.timeout_after is not None and call.allow(dependencies.timeout_after):
                 if timer is not None:
                     runtime.clock.cancel(timer)
@@ -92,7 +93,12 @@ async def _execute(
         if bindings.has_memory:
             bindings.mark_outputs(initialized=False)
             call.has_residents = bindings.has_residents()
+        if gaps is not None:
+            refuse_gaps(bindings.inputs, gaps)
         values = await call.offload(runtime.cpu.lane, bindings.read) if bindings.costly else bindings.read()
+        if gaps is not None and values is not bindings.inputs:
+            # Only now is it known what a tensor of another library is a view of.
+            refuse_gaps({name: v for name, v in values.items() if v is not bindings.inputs[name]}, gaps)
         if profile is None:
             profile = model.profiles.of(values)
         results = None
@@ -106,7 +112,7 @@ async def _execute(
         if results is None:
             if account.waited:
                 call.raise_if_stopped()
-            results = await model.run(call, values, bindings.buffers)
+            results = await model.run(call, values, bindings.targets)
             model.observe(profile, account.driver_time)
         if call.stopped.done:
             call.stopped.result()
@@ -117,9 +123,15 @@ async def _execute(
         elif bindings.buffers:
             computed = results
             results = await call.offload(runtime.cpu.lane, lambda: bindings.deliver(computed))
+        if bindings.buffers:
+            gaps = bindings.note_gaps(results, gaps)
         account.ended = perf_counter()
         model.tally.succeeded(account.ended - account.began)
-        outputs = Outputs(results, account.report)
+        if gaps is None:
+            outputs = Outputs(results, account.report)
+        else:
+            outputs = OutputsWithGaps(results, account.report)
+            outputs.gaps = gaps
     except Exception as failure:
         error = explain(failure, call, model.graph, values, math.inf if profile is None else profile.fastest)
         model.tally.errors[error.code] += 1

@@ -9,6 +9,8 @@ from typing import Any
 from aionn.arguments import check_seconds
 from aionn.errors import BadDataError, OpFailedError
 from aionn.events import Event, as_event, take_failure
+from aionn.memory.gaps import Gaps
+from aionn.report import Outputs
 from aionn.signals import Callback, Signal
 
 # Beyond this many links, a failure's cause is the first failure, so that its traceback stays printable.
@@ -18,6 +20,13 @@ _LONGEST_CAUSE_CHAIN = 8
 class _DependencyFailed(OpFailedError):
     root: BaseException
     links = 1
+
+
+class OutputsWithGaps(Outputs):
+    """The outputs of a stage whose chain has left part of a buffer unwritten, for the stages after it."""
+
+    __slots__ = ("gaps",)
+    gaps: Gaps
 
 
 class _Gate(Signal[None]):
@@ -75,11 +84,20 @@ class Dependencies:
                 return None
         return _Gate(pending, stopped) if pending else None
 
-    def raise_if_failed(self) -> None:
+    def conclude(self) -> Gaps | None:
+        """Raise if one has failed. Otherwise give what the stages before left unwritten, if anything."""
         events, self.events = self.events, []
         for event in events:
             if event._signal.error is not None:
                 raise _failure(event)
+        chains = []
+        for event in events:
+            value = event._signal.result()
+            if type(value) is OutputsWithGaps:
+                chains.append(value.gaps)
+            elif type(value) is list and value and isinstance(value[0], Outputs):  # From `asyncio.gather`.
+                chains += [item.gaps for item in value if type(item) is OutputsWithGaps]
+        return Gaps.joined(chains) if chains else None
 
 
 def _failure(event: Event[Any]) -> _DependencyFailed:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import math
-import mmap
 import numbers
 import os
 import stat
@@ -15,6 +14,7 @@ import numpy as np
 import numpy.typing as npt
 
 from aionn.errors import BadDataError, BadStateError, UnmappableError
+from aionn.memory.files import file_of, map_file
 from aionn.memory.segment import Segment
 from aionn.memory.tensor import Resident
 from aionn.tensors import Array, Shape, TensorSpec, dtype_name, shape_text
@@ -75,7 +75,7 @@ class Memory:
                 # The mode bits too, because `access` lets root write to anything.
                 writable = bool(status.st_mode & 0o222) and os.access(path, os.W_OK)
             with open(path, "r+b" if writable else "rb", buffering=0) as file:
-                return cls(np.frombuffer(_map(file, status.st_size, writable), np.uint8))
+                return cls(map_file(file, status.st_size, writable))
         except (OSError, TypeError, ValueError) as error:
             raise BadDataError(f"cannot open {path!r} as memory: {error}") from error
 
@@ -131,9 +131,12 @@ class Memory:
                 f"but the memory has {content.nbytes:,}"
             )
         try:
-            return content.reshape(-1).view(np.uint8)[offset:end].view(kind).reshape(sizes)
+            view = content.reshape(-1).view(np.uint8)[offset:end].view(kind).reshape(sizes)
         except ValueError as error:
             raise BadDataError(f"no array can have shape {shape_text(sizes)}: {error}") from error
+        if (file := file_of(view)) is not None:
+            file.check(view)
+        return view
 
     def close(self) -> None:
         """Refuse new uses. Executions and views that have it already go on."""
@@ -167,15 +170,6 @@ class Memory:
         if self._heap is not None:
             self._heap.check_usable()
         return held
-
-
-def _map(file: Any, size: int, writable: bool) -> Any:
-    if not size:
-        return bytearray() if writable else b""
-    try:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ)
-    except (OSError, ValueError) as error:
-        raise UnmappableError(f"cannot map {file.name!r}: {error}") from error
 
 
 def _whole(name: str, value: Any) -> int:

@@ -150,3 +150,56 @@ async def test_shared_memory_is_shared_with_a_forked_child_and_has_no_name_to_le
             print([line.split()[-1] for line in maps if "memfd:aionn" in line])
     """)
     assert lines == ["[7]", "['(deleted)']"]
+
+
+@pytest.mark.parametrize("devices", [None, ["isolated:cpu"]], ids=["cpu", "isolated"])
+async def test_a_file_that_is_shortened_under_an_execution_fails_it(engine, file, devices):
+    os.truncate(file, 1 << 20)
+    model, memory, fence = (
+        await engine.load(models.double(), devices=devices),
+        Memory.from_file(file),
+        aionn.Event(),
+    )
+    kept, lost = memory.array("f4", 3), memory.array("f4", 3, offset=1 << 19)
+    await model.run({"x": kept}, {"y": lost})
+    events = [
+        model.execution(*arguments).start_compute_with_dependencies([fence])
+        for arguments in [
+            ({"x": lost},),
+            ({"x": lost[::-2]},),
+            ({"x": lost.view("i4")},),
+            ({"x": kept}, {"y": lost}),
+        ]
+    ]
+    os.truncate(file, 24)
+    fence.set()
+    for event in events:
+        with fails("BAD_DATA", match="was shortened"):
+            await event
+    with fails("BAD_DATA", match="was shortened"):
+        memory.array("f4", 7)
+    assert ((await model(kept))["y"].tolist(), file.stat().st_size) == ([0, 2, 4], 24)
+
+
+async def test_a_file_may_be_shortened_while_the_device_computes(file):
+    os.truncate(file, 1 << 20)
+    view, resumed = Memory.from_file(file).array("f4", 1 << 18), []
+
+    def shorten(x):
+        os.truncate(file, 0)
+        resumed.append(x[-1])
+        return x
+
+    async with aionn.Engine() as engine:
+        engine.register_op("Shorten", shorten, domain="my")
+        source = models.parse("g (float[n] x) => (float[n] y) { y = my.Shorten(x) }", domains=["my"])
+        outputs = await (await engine.load(source))(view)
+    assert (outputs["y"][:3].tolist(), resumed) == ([0, 1, 2], [0])
+
+
+async def test_a_view_with_holes_is_read_from_the_file_as_it_is(engine, file):
+    content = np.arange(1 << 20, dtype=np.float32).reshape(1024, 1024)
+    content.tofile(file)
+    model, view = await engine.load(models.double()), Memory.from_file(file).array("f4", content.shape)
+    for part in (np.s_[:, 5], np.s_[::-3, 0], np.s_[7, ::-1], np.s_[9, 4:4]):
+        np.testing.assert_array_equal((await model(view[part]))["y"], 2 * content[part])
