@@ -12,7 +12,7 @@ from aionn.errors import BadDataError, OpFailedError, OutputInsufficientSizeErro
 from aionn.execution.profiles import Profile
 from aionn.graph import Graph
 from aionn.inputs import check_names, check_value, read_value
-from aionn.memory.files import MAPPED, MappedFile, file_of, out_of_files
+from aionn.memory.files import MAPPED, MappedFile, arrays_in, file_of, out_of_files
 from aionn.memory.gaps import Gaps
 from aionn.memory.memory import Allocation, Memory
 from aionn.memory.tensor import Resident
@@ -249,8 +249,8 @@ def _tensors_in(inputs: Mapping[str, Any]) -> Iterator[tuple[str, Array | Reside
     for name, value in inputs.items():
         if isinstance(value, _TENSORS):
             yield name, value
-        elif isinstance(value, list | tuple) and value and isinstance(value[0], np.ndarray):
-            yield from ((name, item) for item in value if isinstance(item, np.ndarray))
+        else:
+            yield from ((name, array) for array in arrays_in(value))
 
 
 def refuse_gaps(inputs: Mapping[str, Any], gaps: Gaps) -> None:

@@ -10,6 +10,8 @@ import errno
 import mmap
 import os
 import weakref
+from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,8 @@ from aionn.tensors import Array
 
 # A view with holes is read with them, this much at a time.
 _SPAN_BYTES = 1 << 20
+_MOST_AXES = 64
+_LISTS = (list, tuple, deque)
 
 MAPPED: dict[int, MappedFile] = {}
 """The files that are mapped now, by address. While it is empty, no array needs a look."""
@@ -131,14 +135,33 @@ def file_of(value: Any) -> MappedFile | None:
     return None
 
 
+def arrays_in(value: Any) -> Iterator[Array]:
+    """An array itself, or those that nested lists are made of."""
+    level = [value]
+    for _ in range(_depth_of_arrays(value)):
+        level = [item for items in level if isinstance(items, _LISTS) for item in items]
+    return (item for item in level if isinstance(item, np.ndarray))
+
+
 def out_of_files(value: Any) -> Any:
     """`value`, with a copy in place of each view of a mapped file. Blocks."""
+    return _copied(value, _depth_of_arrays(value)) if any(map(file_of, arrays_in(value))) else value
+
+
+def _depth_of_arrays(value: Any) -> int:
+    """How many lists deep its first item is, if that is an array. A long list of numbers is not walked."""
+    for depth in range(_MOST_AXES):  # A list may hold itself.
+        if not (isinstance(value, _LISTS) and value):
+            return depth if isinstance(value, np.ndarray) else 0
+        value = value[0]
+    return 0
+
+
+def _copied(value: Any, depth: int) -> Any:
     if (file := file_of(value)) is not None:
         content = file.read(np.asarray(value))
         return np.ma.array(content, mask=value.mask) if isinstance(value, np.ma.MaskedArray) else content
-    if isinstance(value, list | tuple) and value and isinstance(value[0], np.ndarray):
-        return list(map(out_of_files, value)) if any(map(file_of, value)) else value
-    return value
+    return [_copied(item, depth - 1) for item in value] if depth and isinstance(value, _LISTS) else value
 
 
 def _bytes_of(array: Array) -> Array:

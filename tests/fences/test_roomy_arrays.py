@@ -59,6 +59,7 @@ async def test_the_unwritten_part_is_refused_and_the_written_one_is_not(engine, 
         lambda room: room.reshape(8, 16)[:, :2],
         lambda room: room.view(np.int32),
         lambda room: [room[0]],
+        lambda room: [[room[0, 0, ...], room[0, 9, ...]]],
         memoryview,
     ],
 )
