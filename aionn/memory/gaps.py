@@ -7,10 +7,8 @@ stage of a fenced chain was bound in advance, and would take the rest of the buf
 from __future__ import annotations
 
 import bisect
-import contextlib
 import threading
 import weakref
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from types import SimpleNamespace
@@ -67,8 +65,10 @@ class Gaps:
         self._sweep_at = _FIRST_SWEEP
 
     @staticmethod
-    def joined(chains: Iterable[Gaps]) -> Gaps:
+    def joined(chains: list[Gaps]) -> Gaps:
         """Where chains meet, the one with most gaps takes in those of the others."""
+        if len(chains) == 1:
+            return chains[0]
         *others, largest = sorted(set(chains), key=lambda chain: len(chain._gaps))
         for other in others:
             gaps = other._gaps.copy()
@@ -80,7 +80,7 @@ class Gaps:
 
     def note(self, output: str, buffer: Array, written: Shape, size: int) -> None:
         """`output` has filled the first `size` elements of a contiguous buffer."""
-        start, end = byte_bounds(buffer)
+        start, end = _bounds(buffer)
         gap = None
         misshapen = size == buffer.size and len(written) == buffer.ndim and written != buffer.shape
         if size < buffer.size or misshapen:
@@ -95,7 +95,7 @@ class Gaps:
         """Refuse an input that reads a gap."""
         if not self._gaps or not array.size:
             return
-        start, end = byte_bounds(array)
+        start, end = _bounds(array)
         with self._lock:
             near = self._gaps[self._overlapping(start, end)]
         for gap in near:
@@ -127,15 +127,22 @@ class Gaps:
         return old
 
 
+def _bounds(array: Array) -> tuple[int, int]:
+    if array.flags.c_contiguous:
+        start = array.ctypes.data
+        return start, start + array.nbytes
+    return byte_bounds(array)
+
+
 def _owner_of(array: Array) -> weakref.ref[Any]:
     """What keeps the bytes of `array` alive, whichever view of them is dropped."""
-    owner: weakref.ref[Any] = weakref.ref(array)
+    owner: Any = array
     holder: Any = array.base
     while holder is not None:
         if isinstance(holder, memoryview):
             holder = holder.obj
             continue
-        with contextlib.suppress(TypeError):  # Such as a bytearray.
-            owner = weakref.ref(holder)
+        if type(holder).__weakrefoffset__:  # A bytearray, for one, takes no weak reference.
+            owner = holder
         holder = holder.base if isinstance(holder, np.ndarray) else None
-    return owner
+    return weakref.ref(owner)
