@@ -91,6 +91,16 @@ async def test_a_mask_goes_to_the_cpu_only_if_the_nan_of_an_empty_row_would_be_h
         np.testing.assert_allclose(outputs["y"], models.bare_run(source, inputs)["y"], atol=1e-6)
 
 
+@pytest.mark.parametrize("masked", [-np.inf, np.finfo(np.float32).min, np.inf])
+@pytest.mark.parametrize("node", HIDERS[:-1])
+async def test_a_mask_is_no_reason_to_leave_it(load, masked, node):
+    weights = {"low": np.float32(0), "high": np.float32(6), "masked": np.float32(masked)}
+    text = f"g (float[n] x) => (float[n] y) {{ p = Less(x, low)  a = Where(p, masked, x)  y = {node} }}"
+    source, inputs = models.parse(text, **weights), {"x": np.arange(-20, 20, dtype=np.float32)}
+    outputs = await (await load(source)).run(inputs)
+    np.testing.assert_allclose(outputs["y"], models.bare_run(source, inputs)["y"], rtol=1e-5, atol=1e-30)
+
+
 async def test_a_quotient_is_exact_if_another_step_rounds_it(load):
     source = models.parse("g (float[n] x) => (uint8[n] y) { a = Div(x, w) y = Cast<to = 2>(a) }", w=ONE * 41)
     model = await load(source, fallback=True)

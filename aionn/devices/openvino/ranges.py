@@ -1,7 +1,7 @@
 """The operands that may hold a NaN from an overflow or an infinite constant, and checks on them.
 
-A check keeps OpenVINO from fusing the op that it reads. So each one also shows that its values are moderate,
-and the weights then bound those of the next several layers, which need no check.
+A check keeps OpenVINO from fusing the op that it reads. So one between layers also shows that its values are
+moderate, and the weights then bound those of the next several layers, which need no check.
 """
 
 from __future__ import annotations
@@ -73,21 +73,25 @@ class Ranges:
                 # A constant is checked when the model is compiled, and an input before each run.
                 is_checked = operand.get_node().get_type_name() in ("Constant", "Parameter")
                 if not is_checked and self._range(operand) is _ANY:
-                    yield self._beyond(operand, _MODERATE if goes_on else _SAFE / 2)
+                    # Not for the others, which masks go through. MaxPool hides minus infinity too.
+                    is_layer = kind == "MaxPool" or (kind == "Relu" and goes_on)
+                    yield self._outside(operand, moderate=is_layer)
         elif kind in _FIRST_SUMMED and goes_on and self._full_range:
             # Its input is in memory anyway, while a check after it would part it from its activation.
             data, weights = node.input_values()
             if self._range(weights) is not _ANY and self._range(data).magnitude > _CLOSE:
-                yield self._beyond(data, _MODERATE)
+                yield self._outside(data, moderate=True)
 
-    def _beyond(self, value: Any, limit: float) -> Any:
-        ops = self._ops
+    def _outside(self, value: Any, *, moderate: bool) -> Any:
+        """A flag for NaN, and with `moderate` for large magnitudes too."""
+        ops, producer = self._ops, value.get_node()
         total = ops.reduce_l1(value, _all_axes(ops, value))
-        if not self._full_range:
-            return ops.is_nan(total)
-        if value.get_node().get_output_size() == 1:
-            self._ranges[value.get_node().get_name()] = _within(limit)
-        return ops.logical_not(ops.less(total, np.float32(limit)))
+        moderate &= self._full_range
+        if producer.get_output_size() == 1:
+            self._ranges[producer.get_name()] = (
+                _within(_MODERATE) if moderate else _Range(-math.inf, math.inf)
+            )
+        return ops.logical_not(ops.less(total, np.float32(_MODERATE))) if moderate else ops.is_nan(total)
 
     def _above_all_numbers(self, scores: Any) -> Iterator[Any]:
         """NaN or plus infinity. Softmax is right about minus infinity, which masks are made of."""
@@ -120,6 +124,8 @@ class Ranges:
         if kind == "Clamp":
             low, high = (node.get_attributes()[side] for side in ("min", "max"))
             return _Range(*(min(max(end, low), high) for end in first))
+        if kind in ("Maximum", "Minimum") and (second := self._range(operands[1])) is not _ANY:
+            return _Range(*map(max if kind == "Maximum" else min, first, second))
         if first.magnitude == math.inf:
             return _ANY
         if kind in _NOT_GROWING:
@@ -142,8 +148,6 @@ def _fits_a_sum(values: _Range) -> bool:
 
 def _combined(node: Any, kind: str, ranges: list[_Range]) -> _Range:
     sizes = [each.magnitude for each in ranges]
-    if kind in ("Maximum", "Minimum"):
-        return _Range(*map(max if kind == "Maximum" else min, *ranges))
     if kind in ("Concat", "Pad"):
         return _within(max(sizes))
     if kind in ("Add", "Subtract"):
