@@ -14,6 +14,7 @@ import numpy as np
 
 from aionn import loops
 from aionn.errors import BadDataError, WorkCancelledError, as_aionn_error
+from aionn.memory.files import copy_into, out_of_files
 from aionn.memory.memory import Allocation, Memory
 from aionn.memory.tensor import Heap, Resident, on_host
 from aionn.scheduling.lane import Lane
@@ -151,11 +152,12 @@ def _transfer(
             return
         array = on_host(source)
         if array.dtype != target.dtype or array.shape != shape:
-            array = np.ascontiguousarray(array).reshape(-1).view(np.uint8).view(target.dtype).reshape(shape)
+            array = array if array.flags.c_contiguous else np.ascontiguousarray(out_of_files(array))
+            array = array.reshape(-1).view(np.uint8).view(target.dtype).reshape(shape)
         if isinstance(target, Resident):
-            target.tensor.write(np.require(array, requirements=["C", "A"]))
+            target.tensor.write(np.require(out_of_files(array), requirements=["C", "A"]))
         elif np.may_share_memory(array, target):
-            np.copyto(target, array)
+            copy_into(target, array)
         else:
             _copy_in_chunks(array, target, stopped)
     except Exception as failure:
@@ -167,7 +169,7 @@ def _copy_in_chunks(source: Array, target: Array, stopped: Signal[None]) -> None
     if stopped.done:
         raise WorkCancelledError("the copy was cancelled")
     if target.nbytes <= _CHUNK_BYTES or target.size == 1:
-        np.copyto(target, source)
+        copy_into(target, source)
         return
     # Along the axis with the longest steps, so that each half of a contiguous array is contiguous.
     axis = max(range(target.ndim), key=lambda at: (target.shape[at] > 1, abs(target.strides[at])))

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from aionn.memory.files import MAPPED, file_of
 from aionn.scheduling.seating import Fit
 
 # About what the way to a worker and back costs.
@@ -25,7 +26,7 @@ def signature(inputs: Any) -> Hashable | None:
         return None
     key: tuple[Any, ...] = ()
     for name, value in inputs.items():
-        if type(value) is not _ndarray:
+        if type(value) is not _ndarray or (MAPPED and file_of(value)):
             return None
         flags = value.flags
         if not (flags.c_contiguous and flags.aligned):

@@ -40,9 +40,9 @@ class MappedFile:
         if view.size and byte_bounds(view)[1] - self.start > os.fstat(self._descriptor).st_size:
             raise self._shortened()
 
-    def read(self, view: Array) -> Array:
-        """A new array with the content of `view`. Blocks."""
-        content = np.empty(view.shape, view.dtype)
+    def read(self, view: Array, into: Array | None = None) -> Array:
+        """The content of `view`, by default in a new array. Blocks."""
+        content = np.empty(view.shape, view.dtype) if into is None else into
         try:
             self._read_into(content, view)
         except OSError as error:
@@ -162,6 +162,16 @@ def _copied(value: Any, depth: int) -> Any:
         content = file.read(np.asarray(value))
         return np.ma.array(content, mask=value.mask) if isinstance(value, np.ma.MaskedArray) else content
     return [_copied(item, depth - 1) for item in value] if depth and isinstance(value, _LISTS) else value
+
+
+def copy_into(target: Array, source: Array) -> None:
+    """Like `np.copyto` for arrays of one shape and type, either of which may be in a file. Blocks."""
+    if (file := file_of(target)) is not None:
+        file.write(target, out_of_files(source))
+    elif (file := file_of(source)) is not None:
+        file.read(source, into=target)
+    else:
+        np.copyto(target, source)
 
 
 def _bytes_of(array: Array) -> Array:

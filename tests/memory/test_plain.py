@@ -203,3 +203,32 @@ async def test_a_view_with_holes_is_read_from_the_file_as_it_is(engine, file):
     model, view = await engine.load(models.double()), Memory.from_file(file).array("f4", content.shape)
     for part in (np.s_[:, 5], np.s_[::-3, 0], np.s_[7, ::-1], np.s_[9, 4:4]):
         np.testing.assert_array_equal((await model(view[part]))["y"], 2 * content[part])
+
+
+async def test_a_shortened_file_fails_a_call_that_has_become_routine(engine, file):
+    model, view = await engine.load(models.double()), Memory.from_file(file).array("f4", 6)
+    for _ in range(20):
+        await model(view)
+    os.truncate(file, 0)
+    with fails("BAD_DATA", match="was shortened"):
+        await model(view)
+
+
+@pytest.mark.parametrize("nbytes", [1 << 10, 1 << 25])
+async def test_a_shortened_file_fails_a_copy(engine, file, nbytes):
+    os.truncate(file, nbytes)
+    memory, other = Memory.from_file(file), np.zeros(nbytes, np.uint8)
+    view, half = memory.array("u1", nbytes), nbytes // 2
+    os.truncate(file, 0)
+    for sides in [(memory, other), (other, memory), (view[::2], Memory.shared(half)), (view[1:], view[:-1])]:
+        with fails("BAD_DATA", match="was shortened"):
+            await aionn.copy(*sides)
+    assert file.stat().st_size == 0
+
+
+@pytest.mark.parametrize("part", [np.s_[:, 1], np.s_[::-1], np.s_[1:, ::-2], np.s_[0, 0, ...], np.s_[:, 1:3]])
+async def test_a_copy_into_a_file_leaves_the_holes_of_a_view_alone(file, part):
+    expected = np.arange(6, dtype=np.float32).reshape(2, 3)
+    expected[part] += 10
+    await aionn.copy(np.array(expected[part]), Memory.from_file(file).array("f4", (2, 3))[part])
+    assert np.fromfile(file, np.float32).tolist() == expected.ravel().tolist()
