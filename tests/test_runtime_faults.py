@@ -6,7 +6,7 @@ import pytest
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
-from tests.support import models
+from tests.support import fails, models
 
 RANDOM = np.random.default_rng(0)
 BYTES = np.arange(9, dtype=np.uint8)
@@ -76,3 +76,23 @@ async def test_a_mask_of_length_one_is_broadcast_in_opset_23(engine):
     expected = models.bare_run(models.parse(text.format(3), opset=23), {"q": query, "m": mask.repeat(3, 1)})
     model = await engine.load(models.parse(text.format(1), opset=23))
     np.testing.assert_allclose((await model(query, mask))["y"], expected["y"], rtol=1e-5)
+
+
+@pytest.mark.parametrize("devices", [None, ["isolated:cpu"]], ids=["default", "isolated"])
+@pytest.mark.parametrize(
+    ("opset", "kind", "past"), [(23, "float", ""), (24, "bool", ""), (24, "float", ", q, q")]
+)
+async def test_a_mask_may_turn_out_shorter_than_the_keys(engine, devices, opset, kind, past):
+    node = f"y{', k, v' if past else ''} = Attention(q, q, q, t{past})"
+    text = f"g (float[1, 2, s, 4] q, {kind}[s, n] m) => (float[] y) {{ t = Identity(m)  {node} }}"
+    source, query = models.parse(text, opset=opset), RANDOM.random((1, 2, 3, 4), np.float32)
+    model, reference = (
+        await engine.load(source, devices=devices),
+        await engine.load(source, devices=["reference"]),
+    )
+    for length in (6 if past else 3, 2, 1):
+        mask = RANDOM.random((3, length)).astype(model.inputs["m"].dtype)
+        expected = (await reference(query, mask))["y"]
+        np.testing.assert_allclose((await model(query, mask))["y"], expected, rtol=1e-5)
+    with fails("BAD_DATA"):
+        await model(query, mask.repeat(7, 1))

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from aionn import machine, process
-from aionn.devices import ort_model
+from aionn.devices import ort_masks, ort_model
 from aionn.devices.contract import Device, Program, RunContext
 from aionn.devices.cpu_support import runs_correctly
 from aionn.devices.ort_runtime import QUIET, load_error, ort, run_error
@@ -92,6 +92,8 @@ class CpuProgram(Program):
         self._may_build = threading.Lock()
         self._wanted_for = 0.0
         self._runners: dict[bool, Runner] = {}
+        self._for_short_masks: Runner | None = None
+        self._lengthening = threading.Lock()
         process.watch(self)
         pooled = threads > 1 and graph.weight_bytes >= _POOL_WORTHY_BYTES
         options = ort.SessionOptions()
@@ -115,10 +117,16 @@ class CpuProgram(Program):
         context.on_cancel(lambda: setattr(held.pop(), "terminate", True))
         pooled = context.threads > 1 and self._threads > 1
         try:
-            if pooled in self._runners:
-                return self._runners[pooled](inputs, options)
-            began = perf_counter()
-            outputs = self._first(inputs, options)
+            try:
+                if pooled in self._runners:
+                    return self._runners[pooled](inputs, options)
+                began = perf_counter()
+                outputs = self._first(inputs, options)
+            except Exception as error:
+                if not ort_masks.refuses_mask(error):
+                    raise
+                error.__traceback__ = None
+                return self._with_lengthened_masks()(inputs, options)
         except AionnError:
             raise
         except Exception as error:
@@ -141,6 +149,7 @@ class CpuProgram(Program):
         if self._builder is not None:
             self._builder.join()
         self._runners.clear()
+        self._for_short_masks = None
         del self._first
 
     def after_fork(self) -> None:
@@ -169,9 +178,20 @@ class CpuProgram(Program):
                 )
                 machine.return_free_memory()
 
-    def _source(self, *, whole: bool = False) -> contextlib.AbstractContextManager[str | bytes]:
+    def _with_lengthened_masks(self) -> Runner:
+        with self._lengthening:
+            if self._for_short_masks is None:
+                source = self._source(short_masks=True)
+                self._for_short_masks = self._build(self._threads > 1, source, ort.SessionOptions())
+            return self._for_short_masks
+
+    def _source(
+        self, *, whole: bool = False, short_masks: bool = False
+    ) -> contextlib.AbstractContextManager[str | bytes]:
         model = ort_model.safe_copy(self._graph)
         ort_model.shorten_nan_clearing(model)
+        if short_masks:
+            ort_masks.lengthen_masks(model)
         return ort_model.opened(model, self._graph, whole=whole)
 
     def _build(
