@@ -23,10 +23,6 @@ CASES = {
         {"x": RANDOM.random((1, 1, 4, 4, 4), np.float32), "g": RANDOM.random((1, 1, 1, 2, 3), np.float32)},
         [1, 1, 4, 4],
     ),
-    **{
-        op: (f"(bool[n] x) => (bool[] y) {{ t = Not(x)  y = {op}(t) }}", {"x": np.zeros(0, bool)}, [3])
-        for op in ("ReduceMax", "ReduceMin")
-    },
     "CastLike": (
         "(int4[1] like, float[n] x) => (int4[] y) { t = Identity(like)  y = CastLike(x, t) }",
         {"like": np.zeros(1, ml_dtypes.int4), "x": np.array([-9, 1.75, 8, 15], np.float32)},
@@ -55,7 +51,7 @@ async def test_with_no_declaration_and_with_a_wrong_one(engine, op, devices):
     "text",
     [
         "(float[n] x) => (float[1] y) { t = Neg(x)  y = ReduceMax(t) }",
-        "(float[3] x) => (bool[1] y) { t = IsNaN(x)  y = ReduceMax(t) }",
+        "(float[n] x) => (bool[1] y) { t = IsNaN(x)  y = ReduceMax(t) }",
         "(float[n] x, double[1] d) => (double[n] y) { t = Neg(d)  y = CastLike(x, t) }",
         """(float[n, c, h, w] x, float[] g) => (float[] y) {
         t = Neg(x)  y = GridSample<mode = "cubic">(t, g) }""",
@@ -68,6 +64,15 @@ async def test_with_no_declaration_and_with_a_wrong_one(engine, op, devices):
 async def test_a_node_that_cannot_show_its_fault_stays_on_the_cpu(engine, text):
     model = await engine.load(models.parse(f"g {text}", opset=23))
     assert [step.device for step in model.plan.steps] == ["cpu"]
+
+
+@pytest.mark.parametrize(("op", "identity"), [("ReduceMax", False), ("ReduceMin", True)])
+async def test_reducing_no_booleans_is_right_or_refused(engine, op, identity):
+    text, nothing = f"g (bool[{{}}] x) => (bool[1] y) {{{{ y = {op}(x) }}}}", np.zeros(0, bool)
+    known, unknown = [await engine.load(models.parse(text.format(size), opset=23)) for size in (0, "n")]
+    assert (await known(nothing))["y"].tolist() == [identity]
+    with fails("BAD_DATA"):
+        await unknown(nothing)
 
 
 async def test_a_mask_of_length_one_is_broadcast_in_opset_23(engine):

@@ -182,7 +182,9 @@ class CpuProgram(Program):
         with self._lengthening:
             if self._for_short_masks is None:
                 source = self._source(short_masks=True)
-                self._for_short_masks = self._build(self._threads > 1, source, ort.SessionOptions())
+                self._for_short_masks = self._build(
+                    self._threads > 1, source, ort.SessionOptions(), self._graph._settings
+                )
             return self._for_short_masks
 
     def _source(

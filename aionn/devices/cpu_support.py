@@ -33,7 +33,6 @@ _VERSIONED_DOMAINS = ("", "ai.onnx.ml")
 # The runtime takes newer element types under this version too.
 _PROBE_IR_VERSION = 10
 _HAS_BODY = frozenset({"If", "Loop", "Scan", "SequenceMap"})
-_REDUCES_BOOLEANS_SINCE = 20
 # The attributes by which a node chooses the type of its result.
 _TYPE_ATTRIBUTES = frozenset({"dtype", "output_datatype", "output_dtype", "to"})
 
@@ -207,14 +206,7 @@ class _Search:
         suspect = Suspect(attributes, _Operands(node.input, scopes), outputs)
         if node.op_type == "CastLike" and not suspect.operand(1).element_type:
             return self._has_sub_byte_integers
-        if node.op_type in ("ReduceMax", "ReduceMin") and not suspect.operand(0).element_type:
-            return self._opset >= _REDUCES_BOOLEANS_SINCE
         return is_faulty(node.op_type, suspect)
-
-    @functools.cached_property
-    def _opset(self) -> int:
-        imports = itertools.chain(self._model.opset_import, *(f.opset_import for f in self._model.functions))
-        return max((entry.version for entry in imports if entry.domain in ("", "ai.onnx")), default=0)
 
     @functools.cached_property
     def _has_sub_byte_integers(self) -> bool:

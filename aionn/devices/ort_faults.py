@@ -1,8 +1,8 @@
 """Nodes that ONNX Runtime loads, and then gets wrong or fails on although the input is valid.
 
-Each rule is as narrow as the fault, because the node that it matches runs far slower. A size
-that is unknown matches if it could show the fault. `Attention` is the exception: most encoders have a mask of
-unknown length, and ONNX Runtime refuses a short one without computing anything wrong.
+Each rule is as narrow as the fault, because the node that it matches runs far slower. A size that is unknown
+matches if it could show the fault. `Attention` and the reductions are exceptions: their sizes are unknown in
+most models, and ONNX Runtime refuses the rare bad case without computing anything wrong.
 """
 
 from __future__ import annotations
@@ -71,7 +71,7 @@ def _samples_a_volume_cubically(node: Suspect) -> bool:
 
 def _reduces_no_booleans(node: Suspect) -> bool:
     data = node.operand(0)
-    return data.element_type == TensorProto.BOOL and (data.shape is None or not all(data.shape))
+    return data.element_type == TensorProto.BOOL and 0 in (data.shape or ())
 
 
 FAULTS: Mapping[str, Callable[[Suspect], bool]] = {
