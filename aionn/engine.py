@@ -39,8 +39,8 @@ class Engine:
 
     `devices` are the candidates for automatic placement. `threads` defaults to the cores that the
     process may use. `max_pending` bounds each device's queue. With `inline=False`, not even a tiny
-    model runs on the event loop. `memory_limit` is the most bytes of one buffer that the engine sizes
-    for a device; the default is half of the memory. `rest_seconds` is a failing device's first rest.
+    model runs on the event loop. `memory_limit` is the most bytes that one run may take beside the
+    weights; the default is half of the memory. `rest_seconds` is a failing device's first rest.
     """
 
     def __init__(

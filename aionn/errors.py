@@ -162,3 +162,11 @@ def as_aionn_error(error: BaseException, doing: str) -> AionnError:
     wrapped = kind(f"{doing} failed: {type(error).__name__}: {error}")
     wrapped.__cause__ = error
     return wrapped
+
+
+def over_memory_limit(cause: str, limit: int) -> ResourceExhaustedError:
+    return ResourceExhaustedError(
+        f"the call does not fit the engine's memory_limit of {limit:,} bytes: {cause}. "
+        "Use smaller inputs, or raise the limit.",
+        persistent=True,
+    )

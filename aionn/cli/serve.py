@@ -63,6 +63,10 @@ def serve(
         int, typer.Option(min=1, metavar="N", help="Requests in progress; more are refused.")
     ] = 1024,
     max_body: Annotated[int, typer.Option(min=1, metavar="MIB", help="The largest request body.")] = 64,
+    memory_limit: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="MIB", help="What one run may take. Default: half of the memory."),
+    ] = None,
     drain: Annotated[
         int, typer.Option(min=0, metavar="SECONDS", help="How long requests may go on after SIGTERM.")
     ] = 30,
@@ -88,6 +92,7 @@ def serve(
         # Taken out, so that child processes do not inherit it.
         token=os.environ.pop("AIONN_TOKEN", None),
         threads=threads,
+        memory_limit=memory_limit and memory_limit * _MIB,
         loading=LoadOptions(
             devices=device or (),
             fallback=fallback,

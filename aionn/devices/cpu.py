@@ -16,10 +16,12 @@ from aionn import machine, process
 from aionn.devices import ort_masks, ort_model
 from aionn.devices.contract import Device, Program, RunContext
 from aionn.devices.cpu_support import runs_correctly
+from aionn.devices.ort_arena import CappedRunner, capped_arena
 from aionn.devices.ort_runtime import QUIET, load_error, ort, run_error
 from aionn.devices.ort_values import make_runner
 from aionn.errors import AionnError, WorkCancelledError
 from aionn.graph import Graph
+from aionn.graph.footprint import is_predictable
 from aionn.graph.settings import SessionSettings
 from aionn.graph.weights import OWN_BLOB
 
@@ -214,7 +216,13 @@ class CpuProgram(Program):
             options.add_session_config_entry("session.intra_op.spin_duration_us", _SPIN_MICROSECONDS)
         options.add_session_config_entry("session.load_model_format", "ONNX")
         ort_model.apply_settings(options, settings)
-        with source as model, process.native_call():
+        limit = None if is_predictable(self._graph) else settings.memory_limit
+        arena = (
+            contextlib.nullcontext()
+            if limit is None
+            else capped_arena(options, limit, self._graph.weight_bytes, lambda: self._closed)
+        )
+        with source as model, process.native_call(), arena:
             try:
                 session = ort.InferenceSession(
                     model,
@@ -228,7 +236,8 @@ class CpuProgram(Program):
                 if self._closed:  # Not a refusal, or the load would go on to look for another way.
                     raise WorkCancelledError("the model was closed while it loaded") from error
                 raise load_error(error, self._graph.name) from error
-        return make_runner(session, self._graph.inputs, self._graph.outputs)
+        run = make_runner(session, self._graph.inputs, self._graph.outputs)
+        return run if limit is None else CappedRunner(run, limit)
 
 
 def _run_options() -> Any:

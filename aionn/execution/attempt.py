@@ -18,6 +18,7 @@ from aionn.execution.promises import check_shape, checked_results, read_only
 from aionn.execution.runtime import OpenDevice, Runtime
 from aionn.execution.sizing import Sizer, trimmed
 from aionn.graph import Graph
+from aionn.graph.footprint import Footprint
 from aionn.memory.tensor import DeviceTensor, Resident
 from aionn.scheduling.costs import Costs
 from aionn.scheduling.queue import Job, Share
@@ -88,6 +89,7 @@ class OnDevice:
         self.share = share
         self._has_loop = graph is not None and graph.has_loop
         self._fixed_cost = graph is not None and graph.fixed_cost
+        self._footprint = None if graph is None else Footprint(graph, runtime.memory_limit)
         self._costs = Costs()
 
     async def attempt(self, call: Call, task: Task) -> Values:
@@ -110,6 +112,11 @@ class OnDevice:
                 stop.__traceback__ = stop.__context__ = None
                 preemptions_left -= 1
                 self.preempted()
+
+    def check_memory(self, inputs: Values) -> None:
+        """Raise if the shapes of the inputs show that the run would pass `memory_limit`. It may block."""
+        if self._footprint is not None:
+            self._footprint.check(inputs)
 
     def preempted(self) -> None:
         self.device.lane.tally.preemptions += 1
@@ -155,6 +162,7 @@ class OnDevice:
             timer = clock.call_at(began + limit, lambda: call.end_loop(limit))
         code: ResultCode | None = ResultCode.NO_ERROR
         try:
+            self.check_memory(task.inputs)
             inputs = self._within_reach(call, task.inputs) if call.has_residents else task.inputs
             if self.sizer is None:
                 results = dict(self.program.run(inputs, context))

@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any, Protocol
 
 from aionn import log
-from aionn.errors import AionnError, BadDataError, OpFailedError
+from aionn.errors import AionnError, BadDataError, OpFailedError, ResultCode
 from aionn.execution.attempt import Values
 from aionn.execution.call import Call
 from aionn.execution.health import Health
@@ -100,8 +100,9 @@ class Fallback:
         inner.may_fall_back &= not quarantined
         try:
             return await plan.run(inner, inputs, targets)
-        except BadDataError:
-            health = None
+        except AionnError as error:
+            if error.code in (ResultCode.BAD_DATA, ResultCode.RESOURCE_EXHAUSTED_PERSISTENT):
+                health = None
             raise
         finally:
             if health is not None:

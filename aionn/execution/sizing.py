@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from aionn.errors import ResourceExhaustedError
+from aionn.errors import over_memory_limit
 from aionn.execution.options import Scratch
 from aionn.graph import ShapeFormula
 from aionn.tensors import Array, Shape, TensorSpec
@@ -55,12 +55,8 @@ class Sizer:
 
     def allocate(self, sizes: Mapping[str, int], scratch: Scratch | None) -> dict[str, Array]:
         for name, size in sizes.items():
-            if size * self._dtypes[name].itemsize > self._memory_limit:
-                raise ResourceExhaustedError(
-                    f"{name!r} needs {size * self._dtypes[name].itemsize:,} bytes, above the engine's "
-                    f"memory_limit of {self._memory_limit:,}. Use smaller inputs, or raise the limit.",
-                    persistent=True,
-                )
+            if (needed := size * self._dtypes[name].itemsize) > self._memory_limit:
+                raise over_memory_limit(f"{name!r} needs {needed:,} bytes", self._memory_limit)
         return {name: self._buffer(name, size, scratch) for name, size in sizes.items()}
 
     def _buffer(self, name: str, size: int, scratch: Scratch | None) -> Array:

@@ -1,4 +1,4 @@
-"""What a user asks of ONNX Runtime for one model. It travels with the graph and its pieces."""
+"""What a user asks of the runtime for one model. It travels with the graph and its pieces."""
 
 from __future__ import annotations
 
@@ -13,11 +13,15 @@ _LEVELS = {"disable": 0, "basic": 1, "extended": 2, "layout": 3, "all": 99}
 
 
 class SessionSettings(NamedTuple):
-    """Configuration entries, the runtime's number for the optimisation level, and full paths."""
+    """Configuration entries, the runtime's number for the optimisation level, and full paths.
+
+    `memory_limit` is the engine's. It changes nothing that is compiled, so no cache key covers it.
+    """
 
     entries: tuple[tuple[str, str], ...] = ()
     level: int | None = None
     libraries: tuple[str, ...] = ()
+    memory_limit: int | None = None
 
 
 def check_settings(options: Any, libraries: Any) -> SessionSettings:

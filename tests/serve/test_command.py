@@ -180,3 +180,16 @@ async def test_with_isolate_a_request_whose_runtime_dies_fails_alone(tmp_path):
             await eventually(is_ready)
             assert await metric(client, "aionn_model_ready") == 1
             assert data_of(await count_to(4)) == [4]
+
+
+async def test_a_request_beyond_the_memory_limit_is_refused(tmp_path):
+    source = models.parse("g (float[1] x, int64[1] n) => (float[m] y) { y = Expand(x, n) }")
+    with running_server(tmp_path, save(source, tmp_path / "m.onnx"), "--memory-limit", 50) as server:
+        async with server.client() as client:
+
+            async def ask(size):
+                inputs = [tensor("x", [1]), tensor("n", [size], np.int64)]
+                return await client.post("/v2/models/m/infer", json={"inputs": inputs})
+
+            assert "memory_limit of 52,428,800" in refusal(await ask(20_000_000), 413)
+            assert data_of(await ask(2)) == [1, 1]

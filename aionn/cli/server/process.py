@@ -29,6 +29,7 @@ class Settings:
     port: int
     token: str | None
     threads: int | None
+    memory_limit: int | None
     loading: LoadOptions
     limits: Limits
     timeout: float | None
@@ -52,7 +53,7 @@ def _bind(host: str, port: int) -> socket.socket:
 
 
 async def _serve(settings: Settings, listener: socket.socket) -> None:
-    async with aionn.Engine(threads=settings.threads) as engine:
+    async with aionn.Engine(threads=settings.threads, memory_limit=settings.memory_limit) as engine:
         repository = Repository(settings.models, engine, settings.loading)
 
         async def reload(name: str) -> None:

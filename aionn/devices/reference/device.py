@@ -16,6 +16,7 @@ from aionn.devices.reference.support import refusal
 from aionn.errors import AionnError, BadDataError, as_aionn_error
 from aionn.graph import Graph
 from aionn.graph.flatten import flatten
+from aionn.graph.footprint import is_predictable
 from aionn.tensors import TensorSpec
 
 if TYPE_CHECKING:
@@ -49,7 +50,10 @@ class ReferenceDevice(Device):
 class ReferenceProgram(Program):
     def __init__(self, graph: Graph) -> None:
         model = flatten(graph._skeleton, graph._blobs, None)
-        self._interpreter = Interpreter(model.graph, model.opsets, {**graph._blobs, **model.added_blobs})
+        limit = None if is_predictable(graph) else graph._settings.memory_limit
+        self._interpreter = Interpreter(
+            model.graph, model.opsets, {**graph._blobs, **model.added_blobs}, limit
+        )
         self._outputs = graph.outputs
         self._omitted = dict.fromkeys(
             name for name, spec in graph.inputs.items() if spec.kind == "optional" and not spec.has_default

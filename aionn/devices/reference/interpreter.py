@@ -17,6 +17,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from aionn.devices.contract import RunContext
+from aionn.devices.reference.bounds import check_outputs
 from aionn.devices.reference.kernels import Kernel, attributes_of
 from aionn.errors import AionnError, BadDataError, OpFailedError, OutOfMemoryError, WorkCancelledError
 from aionn.graph.flat import FlatGraph, FlatNode
@@ -42,7 +43,9 @@ class _Step(NamedTuple):
 class Interpreter:
     """A graph or a body with its weights. Any number of threads may run it at once."""
 
-    def __init__(self, graph: FlatGraph, opsets: Mapping[str, int], blobs: Blobs) -> None:
+    def __init__(
+        self, graph: FlatGraph, opsets: Mapping[str, int], blobs: Blobs, memory_limit: int | None
+    ) -> None:
         self.inputs = [value.name for value in graph.inputs]
         self.outputs = [value.name for value in graph.outputs]
         self._specs = [spec_of(value.name, value.type) for value in graph.outputs]
@@ -53,7 +56,7 @@ class Interpreter:
             last_uses = {*node.outputs, *node.reads} - needed
             needed |= last_uses
             label = f"the {node.proto.op_type} node {node.proto.name}".rstrip()
-            compute = _compute_for(node, opsets, blobs)
+            compute = _compute_for(node, opsets, blobs, memory_limit)
             self._steps.append(_Step(label, compute, node.inputs, node.outputs, last_uses))
         self._steps.reverse()
 
@@ -129,10 +132,10 @@ def _read(tensor: TensorProto, blobs: Blobs) -> Array:
     return numpy_helper.to_array(whole)
 
 
-def _compute_for(node: FlatNode, opsets: Mapping[str, int], blobs: Blobs) -> Compute:
+def _compute_for(node: FlatNode, opsets: Mapping[str, int], blobs: Blobs, limit: int | None) -> Compute:
     if not node.proto.domain and (construct := CONSTRUCTS.get(node.proto.op_type)):
         attributes = attributes_of(node.proto)
-        attributes |= {name: Interpreter(body, opsets, blobs) for name, (body,) in node.bodies.items()}
+        attributes |= {name: Interpreter(body, opsets, blobs, limit) for name, (body,) in node.bodies.items()}
         return lambda arguments, outer, context: construct(arguments, outer, context, **attributes)
     whole = NodeProto()
     node.write(whole)
@@ -141,7 +144,13 @@ def _compute_for(node: FlatNode, opsets: Mapping[str, int], blobs: Blobs) -> Com
     for stub in filter(is_stub, contents.tensors):
         fill(stub, blobs)
     kernel = Kernel(whole, opsets)
-    return lambda arguments, *_: kernel(arguments)
+
+    def compute(arguments: list[Any], *_: object) -> Sequence[Any]:
+        if limit is not None:
+            check_outputs(whole, opsets, arguments, limit)
+        return kernel(arguments)
+
+    return compute
 
 
 def _if(

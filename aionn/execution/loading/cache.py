@@ -67,7 +67,7 @@ class Cache:
         """Covers the graph's content, its weights, its settings and whatever else is given."""
         content = [self._digest(blob) for _, blob in sorted(graph._blobs.items())]
         skeleton = hashlib.sha256(graph._skeleton.SerializeToString(deterministic=True)).hexdigest()
-        if (settings := graph._settings) != SessionSettings():
+        if (settings := graph._settings._replace(memory_limit=None)) != SessionSettings():
             libraries = [self._digest(pin_file(Path(path))) for path in settings.libraries]
             facts = (*facts, settings.entries, settings.level, libraries)
         return _sha256(json.dumps([skeleton, content, facts]).encode())

@@ -124,7 +124,7 @@ class Loading:
             raise BadDataError(f"op_libraries names {missing[0]!r}, which is not a file")
         graph = read_graph(source)
         # Nothing else has seen the graph yet.
-        graph._settings = request.settings
+        graph._settings = request.settings._replace(memory_limit=self._runtime.memory_limit)
         if request.name is not None:
             graph.name = request.name
         elif isinstance(source, str | os.PathLike):

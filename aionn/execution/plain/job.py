@@ -62,6 +62,7 @@ class PlainJob(Signal[Outputs]):
         self._run_context.threads = threads
         began = perf_counter()
         try:
+            self._work.check_memory(self._values)
             return dict(self._work.program.run(self._values, self._run_context))
         finally:
             self._driver_time = perf_counter() - began
