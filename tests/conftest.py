@@ -12,6 +12,13 @@ async def engine():
 
 
 @pytest.fixture
+async def unlimited_engine():
+    """With no `memory_limit` in the way, a huge allocation is tried, and fails."""
+    async with aionn.Engine(memory_limit=2**62) as engine:
+        yield engine
+
+
+@pytest.fixture
 async def minilm_path():
     return await aionn.download(models.MINILM)
 

@@ -276,8 +276,8 @@ async def test_refused_data_fails_that_call_alone(engine, op, other, cause):
     assert (await model([4, 6], [1, 1]))["y"].tolist() == {"Gather": [6, 6], "Add": [5, 7], "Div": [4, 6]}[op]
 
 
-async def test_a_failed_allocation_is_out_of_memory(engine):
-    model = await engine.load(
+async def test_a_failed_allocation_is_out_of_memory(unlimited_engine):
+    model = await unlimited_engine.load(
         parse("g (int64[1] s) => (float[n] y) { y = ConstantOfShape(s) }"), devices=ONLY
     )
     with fails("OUT_OF_MEMORY"):

@@ -249,9 +249,9 @@ async def test_without_fallback_a_failed_step_is_the_error_and_the_next_ones_cau
     assert passed_on.__cause__ is error
 
 
-async def test_a_simple_plan_on_the_cpu_fails_after_one_attempt(engine):
+async def test_a_simple_plan_on_the_cpu_fails_after_one_attempt(unlimited_engine):
     with fails("OUT_OF_MEMORY") as raised:
-        await after(await engine.load(filler()), [], TOO_MANY)
+        await after(await unlimited_engine.load(filler()), [], TOO_MANY)
     assert attempts(raised.value.report) == [(0, "cpu", "OUT_OF_MEMORY")]
 
 

@@ -117,9 +117,9 @@ async def test_an_error_on_the_cpu_runs_the_whole_model_once_more(engine, npu, f
     assert (len(calls), npu.runs) == (2, 1)
 
 
-async def test_a_partial_fallback_that_fails_too_is_followed_by_one_full_fallback(engine):
+async def test_a_partial_fallback_that_fails_too_is_followed_by_one_full_fallback(unlimited_engine):
     npu = FakeDevice("npu", supports={"ConstantOfShape", "ReduceSum"}, faults=[ALWAYS])
-    model = await engine.load(filler(), devices=[npu], fallback=True)
+    model = await unlimited_engine.load(filler(), devices=[npu], fallback=True)
     with fails("OUT_OF_MEMORY") as caught:
         await model.run(TOO_MANY)
     assert attempts(caught.value.report) == [

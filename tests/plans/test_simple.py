@@ -64,7 +64,7 @@ async def test_a_fault_reaches_the_caller_when_fallback_is_off(engine):
 
 
 async def test_the_cpus_answer_to_a_fallback_is_final():
-    async with aionn.Engine([FakeDevice("npu", faults=[ResultCode.OP_FAILED])]) as engine:
+    async with aionn.Engine([FakeDevice("npu", faults=[ResultCode.OP_FAILED])], memory_limit=2**62) as engine:
         model = await engine.load(filler())
         with fails("OUT_OF_MEMORY") as caught:
             await model.run(TOO_MANY)
@@ -72,8 +72,8 @@ async def test_the_cpus_answer_to_a_fallback_is_final():
 
 
 @pytest.mark.parametrize("host", ["cpu", "reference"])
-async def test_a_failure_on_the_cpu_is_final_although_fallback_is_on(engine, host):
-    model = await engine.load(filler(), devices=[host], fallback=True)
+async def test_a_failure_on_the_cpu_is_final_although_fallback_is_on(unlimited_engine, host):
+    model = await unlimited_engine.load(filler(), devices=[host], fallback=True)
     with fails("OUT_OF_MEMORY") as caught:
         await model.run(TOO_MANY)
     assert attempts(caught.value.report) == [(0, host, "OUT_OF_MEMORY")]
