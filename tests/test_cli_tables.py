@@ -65,6 +65,8 @@ def test_a_csv_file_feeds_inputs_by_name(cli, content, options):
         (MATRIX, "Report\na,b\n1,2\n", "", "no title"),
         (MATRIX, "1,2\n3,4\n", "", "first row holds numbers"),
         (MATRIX, ",a\n0,4\n", "", "column 1 has no name"),
+        (MATRIX, "sep=;\na;b\n1;2\n", "--delimiter ;", "Excel's `sep=`"),
+        (MATRIX, "a\n1,5\n", "", "--delimiter ';' and --decimal-comma"),
         (MATRIX, "a,b\n", "", "no rows of data"),
         (MATRIX, "", "", "it is empty"),
         (PEOPLE, "Report,,,\n" + CLEAN, "", "if that is a title"),
@@ -86,6 +88,12 @@ def test_a_wrong_csv_file_gets_its_cause(cli, graph, text, options, words):
     result = cli(f"run m.onnx t.csv {options}")
     assert (result.status, result.out) == (1, "")
     assert words in result.err
+
+
+def test_a_missing_value_in_a_lone_column_keeps_its_row(cli):
+    write_model("g (float[n] x) => (float[n] y) { y = Identity(x) }")
+    pd.DataFrame({"x": [1, None, 3]}).to_csv("t.csv", index=False)
+    assert values(cli("run m.onnx t.csv --json")) == {"y": [1, "NaN", 3]}
 
 
 def test_tables_feed_a_matrix(cli):

@@ -101,6 +101,14 @@ async def test_columns_names_a_matrix(engine, table):
         await model(table({"a": [1], "B": [2]}))
 
 
+async def test_a_labelled_row_in_another_order_is_refused(engine):
+    model = await engine.load(echo(), columns=["a", "b"])
+    for row in (pd.Series({"a": 1, "b": 2}), pd.Series([1, 2])):
+        assert (await model([row]))["y"].tolist() == [[1, 2]]
+    with fails("BAD_DATA", match="Pass a table"):
+        await model([pd.Series({"b": 2, "a": 1})])
+
+
 async def test_a_matrix_beside_columns_defaults_and_lists(engine, table):
     graph = """g (float[n, 2] x, float[n, 1] w, float[n, 1] k) => (float[n, 2] y) {
         s = Mul(x, w)  y = Add(s, k)

@@ -117,6 +117,8 @@ def read_csv(path: Path, dialect: Dialect) -> TableFile:
 
 
 def _check_layout(names: list[str], uneven: list[Any], dialect: Dialect) -> None:
+    if names[0].lower().startswith("sep="):
+        raise ValueError("its first line is Excel's `sep=`. Delete that line, and pass --delimiter instead")
     if len(names) == 1 or uneven:
         for delimiter, option in _DELIMITERS.items():
             if delimiter != dialect.delimiter and delimiter in names[0]:
@@ -130,7 +132,8 @@ def _check_layout(names: list[str], uneven: list[Any], dialect: Dialect) -> None
         raise ValueError(
             f"the row {show(row.text)} has {row.actual_columns} cells, but the first row has"
             f" {row.expected_columns}. The first row must name the columns, with no title above it, and a"
-            f" cell that holds {dialect.delimiter!r} needs quotes or another --delimiter"
+            f" cell that holds {dialect.delimiter!r} needs quotes or another --delimiter."
+            " If 1,5 means 1.5, pass --delimiter ';' and --decimal-comma"
         )
     if not any(name.strip() for name in names):
         raise ValueError("its first row is blank, and must name the columns. Delete the rows above the names")
@@ -138,6 +141,9 @@ def _check_layout(names: list[str], uneven: list[Any], dialect: Dialect) -> None
 
 def _without_blanks(table: Any) -> Any:
     """A spreadsheet saves empty rows and columns that were once formatted."""
+    if table.num_columns == 1:  # pandas writes a missing value as "" here, so that its row is not blank.
+        cells = table.column(0)
+        return table.filter(pc.invert(pc.fill_null(pc.utf8_is_space(cells), True)))
     kept, filled_rows = [], pa.repeat(False, table.num_rows)
     for position, name in enumerate(table.column_names):
         filled = pc.fill_null(pc.not_equal(pc.utf8_trim_whitespace(table.column(position)), ""), False)

@@ -16,12 +16,12 @@ from aionn import machine, process
 from aionn.devices import ort_masks, ort_model
 from aionn.devices.contract import Device, Program, RunContext
 from aionn.devices.cpu_support import runs_correctly
-from aionn.devices.ort_arena import CappedRunner, capped_arena
+from aionn.devices.ort_arena import CappedRunner, capped_session
 from aionn.devices.ort_runtime import QUIET, load_error, ort, run_error
 from aionn.devices.ort_values import make_runner
 from aionn.errors import AionnError, WorkCancelledError
 from aionn.graph import Graph
-from aionn.graph.footprint import is_predictable
+from aionn.graph.cost import has_predictable_memory
 from aionn.graph.settings import SessionSettings
 from aionn.graph.weights import OWN_BLOB
 
@@ -86,6 +86,9 @@ class CpuProgram(Program):
     ) -> None:
         self._graph = graph
         self._threads = threads
+        # Where memory can be predicted, the engine checks it before each run.
+        is_predictable = graph.fixed_cost and has_predictable_memory(graph._skeleton, graph.inputs)
+        self._cap = None if is_predictable else graph._settings.memory_limit
         self._quiet = _run_options()
         self._spare_options: list[Any] = []
         self._closed = False
@@ -108,6 +111,7 @@ class CpuProgram(Program):
             self._source(whole=save_to is not None) if saved is None else contextlib.nullcontext(str(saved))
         )
         self._first = self._runners[pooled] = self._build(pooled, source, options, settings)
+        self._at_once: Runner = getattr(self._first, "without_waiting", self._first)
 
     def run(self, inputs: Mapping[str, Any], context: RunContext) -> dict[str, Any]:
         try:
@@ -144,7 +148,7 @@ class CpuProgram(Program):
 
     def run_uninterrupted(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The shortest way, for runs that are too brief to cancel. Raises the runtime's own errors."""
-        return self._first(inputs, self._quiet)
+        return self._at_once(inputs, self._quiet)
 
     def close(self) -> None:
         self.before_exit()
@@ -152,7 +156,7 @@ class CpuProgram(Program):
             self._builder.join()
         self._runners.clear()
         self._for_short_masks = None
-        del self._first
+        del self._first, self._at_once
 
     def after_fork(self) -> None:
         self._builder = None
@@ -216,21 +220,26 @@ class CpuProgram(Program):
             options.add_session_config_entry("session.intra_op.spin_duration_us", _SPIN_MICROSECONDS)
         options.add_session_config_entry("session.load_model_format", "ONNX")
         ort_model.apply_settings(options, settings)
-        limit = None if is_predictable(self._graph) else settings.memory_limit
-        arena = (
-            contextlib.nullcontext()
-            if limit is None
-            else capped_arena(options, limit, self._graph.weight_bytes, lambda: self._closed)
-        )
-        with source as model, process.native_call(), arena:
-            try:
-                session = ort.InferenceSession(
+        limit = self._cap
+        with source as model, process.native_call():
+
+            def build() -> Any:
+                return ort.InferenceSession(
                     model,
                     options,
                     providers=["CPUExecutionProvider"],
                     enable_fallback=False,
                     disabled_optimizers=UNSOUND_OPTIMIZERS + _SLOWING_OPTIMIZERS,
                 )
+
+            try:
+                session = (
+                    build()
+                    if limit is None
+                    else capped_session(build, options, limit, self._graph.weight_bytes, lambda: self._closed)
+                )
+            except AionnError:
+                raise
             except Exception as error:
                 error.__traceback__ = None  # It holds the half-made session.
                 if self._closed:  # Not a refusal, or the load would go on to look for another way.

@@ -1,4 +1,4 @@
-"""`memory_limit` for a graph whose sizes depend on values: its session gets an arena that cannot outgrow it.
+"""`memory_limit` for a graph whose memory cannot be predicted: its session gets an arena with a cap.
 
 Only the process's shared arena takes a cap, and a session keeps the one that is registered while it is built.
 So each such session registers its own, and they are built one at a time.
@@ -7,12 +7,13 @@ So each such session registers its own, and they are built one at a time.
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,10 +22,14 @@ from aionn.devices.ort_runtime import QUIET, ort
 from aionn.devices.ort_values import Runner
 from aionn.errors import WorkCancelledError, over_memory_limit
 
-_ARENA_IS_FULL = re.compile(r"Available memory of \d+ is smaller than requested bytes of (\d+)")
+_ARENA_IS_FULL = re.compile(
+    r"Available memory of (?P<room>\d+) is smaller than requested bytes of (?P<size>\d+)"
+)
 _FIRST_REGION = 1 << 20
-# An output is a part of the arena for as long as its caller keeps it. So it is copied out, unless that is
-# costly and callers hold no more than this share of the limit.
+_MOST_BUILDS = 6
+# An output is a part of the arena for as long as its caller keeps it, and keeps its region from being freed.
+# So it is copied out, unless that is costly, the arena is roomy, and callers hold only a small share of it.
+_ROOMY = 1 << 30
 _COSTLY_COPY = 64 << 10
 _LENT_SHARE = 16
 _POLL_SECONDS = 0.01
@@ -41,24 +46,56 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-@contextlib.contextmanager
-def capped_arena(options: Any, limit: int, weight_bytes: int, closed: Callable[[], bool]) -> Iterator[None]:
-    """The session that is built with `options` in here gets the arena."""
+def capped_session(
+    build: Callable[[], Any], options: Any, limit: int, weight_bytes: int, closed: Callable[[], bool]
+) -> Any:
+    """The session that `build` makes with `options`, with room for `limit` bytes beside its weights."""
     options.add_session_config_entry("session.use_env_allocators", "1")
-    # Weights then take their exact size. They count against the cap, and twice while they are being packed.
     options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
-    cap = limit + limit // _LENT_SHARE + 2 * weight_bytes + _FIRST_REGION
+    # A pattern reserves the sizes of an earlier run with the same input shapes, which this one may not use.
+    options.enable_mem_pattern = False
+    wanted = min(limit + _lendable(limit) + _FIRST_REGION, 2**60)
+    # Weights count against the cap, and only the built session shows what folding and packing made of them.
+    allowance = 2 * weight_bytes
+    for _ in range(_MOST_BUILDS):
+        session = _build_capped(build, wanted + allowance, closed)
+        room = _room_in(session) + _FIRST_REGION
+        if wanted - limit // 20 <= room <= wanted + 2 * weight_bytes:
+            return session
+        del session
+        allowance = 16 * (allowance + wanted) if room == math.inf else allowance + wanted - int(room)
+    raise over_memory_limit("the model's weights grow too much while it loads", limit)
+
+
+def _lendable(limit: int) -> int:
+    return limit // _LENT_SHARE if limit >= _ROOMY else 0
+
+
+def _build_capped(build: Callable[[], Any], cap: int, closed: Callable[[], bool]) -> Any:
     while not _registering.acquire(timeout=_POLL_SECONDS):
         if closed():
             raise WorkCancelledError("the model was closed while it loaded")
     try:
-        _register({"max_mem": min(cap, 2**62)})
-        yield
+        # By default a tensor keeps up to 128 MB that it does not use.
+        _register({"max_mem": cap, "max_dead_bytes_per_chunk": 4096})
+        return build()
     finally:
         try:
             _register({})  # Or the process would keep the arena after its session.
         finally:
             _registering.release()
+
+
+def _room_in(session: Any) -> float:
+    """The arena tells it when it refuses a request. If the weights alone exceed its cap, it refuses none."""
+    try:
+        # The first region is never freed, so a small request must be the one that makes it.
+        for size in (1, 2**62):
+            session.create_ortvalue_from_shape_and_type([size], np.uint8, "cpu")
+    except Exception as error:
+        if full := _ARENA_IS_FULL.search(str(error)):
+            return int(full["room"])
+    return math.inf
 
 
 def _register(settings: Mapping[str, int]) -> None:
@@ -86,14 +123,18 @@ class CappedRunner:
             if not (full := _ARENA_IS_FULL.search(str(error))):
                 raise
         try:
-            if int(full[1]) <= self._limit:
+            if int(full["size"]) <= self._limit:
                 return self._alone(inputs, options)
         except Exception as error:
             if not (full := _ARENA_IS_FULL.search(str(error))):
                 raise
         finally:
             self._shrink(inputs)
-        raise over_memory_limit(f"there is no room for a block of {int(full[1]):,} bytes", self._limit)
+        raise over_memory_limit(f"there is no room for a block of {int(full['size']):,} bytes", self._limit)
+
+    def without_waiting(self, inputs: Mapping[str, Any], options: Any) -> dict[str, Any]:
+        """One try, whatever else runs. An event loop may call it."""
+        return {name: self._lend_or_copy(value) for name, value in self._run(inputs, options).items()}
 
     def _with_others(self, inputs: Mapping[str, Any], options: Any) -> dict[str, Any]:
         with self._changed:
@@ -101,8 +142,7 @@ class CappedRunner:
                 self._wait(options)
             self._running += 1
         try:
-            outputs = self._run(inputs, options)
-            return {name: self._lend_or_copy(value) for name, value in outputs.items()}
+            return self.without_waiting(inputs, options)
         finally:
             with self._changed:
                 self._running -= 1
@@ -119,7 +159,7 @@ class CappedRunner:
                 while self._running:
                     self._wait(options)
             self._shrink(inputs)
-            return {name: self._lend_or_copy(value) for name, value in self._run(inputs, options).items()}
+            return self.without_waiting(inputs, options)
         finally:
             with self._changed:
                 self._reserved = False
@@ -147,7 +187,7 @@ class CappedRunner:
             with self._changed:
                 while self._returned:
                     self._lent -= self._returned.popleft()
-                if self._lent + value.nbytes <= self._limit // _LENT_SHARE:
+                if self._lent + value.nbytes <= _lendable(self._limit):
                     self._lent += value.nbytes
                     weakref.finalize(value, self._returned.append, value.nbytes).atexit = False
                     return value

@@ -1,10 +1,10 @@
-"""Tell whether the shapes of a model's inputs alone decide how long it runs."""
+"""Tell whether the shapes of a model's inputs alone decide the time and the memory of a run."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
-from onnx import ModelProto, NodeProto, TensorProto
+from onnx import AttributeProto, ModelProto, NodeProto, TensorProto
 
 from aionn.graph.opsets import plain_domain
 from aionn.tensors import TensorSpec
@@ -43,6 +43,15 @@ _SIZING_INPUTS: dict[tuple[str, str], tuple[int, ...]] = {
     ("", "Slice"): (1, 2, 3, 4),
     ("", "Tile"): (1, 2),
 }
+# Shape inference follows sizes through these.
+_SIZE_ARITHMETIC = """
+Add Cast Concat Constant ConstantOfShape Div Equal Flatten Gather Identity Mul Neg ReduceProd Reshape Slice
+Squeeze Sub Transpose Unsqueeze Where
+"""
+_FOLLOWED = frozenset(_SIZE_ARITHMETIC.split())
+# Their kernels may take far more memory than their outputs do.
+_WITH_SCRATCH = frozenset({"ConvInteger", "Einsum", "GRU", "LSTM", "QLinearConv", "RNN"})
+_POOLS = frozenset({"AveragePool", "LpPool", "MaxPool"})
 
 
 def has_fixed_cost(model: ModelProto, inputs: Mapping[str, TensorSpec]) -> bool:
@@ -62,6 +71,35 @@ def has_fixed_cost(model: ModelProto, inputs: Mapping[str, TensorSpec]) -> bool:
         elif sizing and any(reads[index] not in settled for index in sizing if index < len(reads)):
             return False
     return True
+
+
+def has_predictable_memory(model: ModelProto, inputs: Mapping[str, TensorSpec]) -> bool:
+    """For a model of fixed cost: whether shape inference will tell the size of all that a run allocates."""
+    if any(spec.shape is None for spec in inputs.values()):
+        return False
+    followed = {"", *(tensor.name for tensor in model.graph.initializer)} - inputs.keys()
+    for node in model.graph.node:
+        op, reads = node.op_type, node.input[:]
+        if op in _WITH_SCRATCH or (op in _POOLS and any(map(_rounds_up, node.attribute))):
+            return False
+        sizing = _SIZING_INPUTS[plain_domain(node.domain), op]
+        if sizing and any(reads[index] not in followed for index in sizing if index < len(reads)):
+            return False
+        if op in ("Shape", "Size") or (
+            op in _FOLLOWED and followed.issuperset(reads) and _keeps_integers(node)
+        ):
+            followed.update(node.output)
+    return True
+
+
+def _rounds_up(attribute: AttributeProto) -> bool:
+    return (attribute.name == "ceil_mode" and attribute.i != 0) or attribute.s.startswith(b"SAME")
+
+
+def _keeps_integers(node: NodeProto) -> bool:
+    return all(
+        each.name != "to" or each.i in (TensorProto.INT32, TensorProto.INT64) for each in node.attribute
+    )
 
 
 def _casts_to_string(node: NodeProto) -> bool:

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import threading
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ from aionn.tensors import Shape
 
 # These write no new tensor.
 _VIEWS = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
+# A runtime fuses these into the node before them, or computes them in place, if nothing else reads that.
+_IN_PLACE = frozenset({"BatchNormalization", "Clip", "HardSigmoid", "LeakyRelu", "Relu", "Sigmoid", "Tanh"})
 # What a first guess allows for each element of the inputs: bytes at one time, and heads of attention.
 _BYTES = 16
 _HEADS = 64
@@ -40,11 +43,6 @@ class _Tensor(NamedTuple):
     last_read: int
 
 
-def is_predictable(graph: Graph) -> bool:
-    """Whether `Footprint` is in charge of the graph. For any other, the driver must keep the limit."""
-    return graph.fixed_cost and all(spec.shape is not None for spec in graph.inputs.values())
-
-
 class Footprint:
     """Shape inference takes half a second, so it waits for inputs that a generous guess cannot clear."""
 
@@ -55,7 +53,7 @@ class Footprint:
             name: [axis for axis, size in enumerate(spec.shape or ()) if not isinstance(size, int)]
             for name, spec in graph.inputs.items()
         }
-        self._free_axes = {name: axes for name, axes in free.items() if axes and is_predictable(graph)}
+        self._free_axes = {name: axes for name, axes in free.items() if axes and graph.fixed_cost}
         self._inferring = threading.Lock()
         self._inferred: tuple[list[ShapeFormula], list[_Tensor]] | None = None
         self._last: tuple[dict[str, Shape], int] | None = None
@@ -137,13 +135,15 @@ def _lifetimes(graph: Graph) -> tuple[list[ShapeFormula], list[_Tensor]]:
     tensors: dict[str, _Tensor] = {}
     owners = {name: name for name in graph.inputs}
     last_reads: dict[str, int] = {}
+    readers = Counter([*graph.inputs, *graph.outputs, *itertools.chain(*map(analysis.reads, analysis.nodes))])
     for place, node in enumerate(analysis.nodes):
         reads = analysis.reads(node)
         if not (read := [owners[name] for name in reads if name in owners]):
             continue
         last_reads.update(dict.fromkeys(read, place))
+        is_view = node.op_type in _VIEWS or (node.op_type in _IN_PLACE and readers[reads[0]] == 1)
         for name in filter(None, (value.name for value in node.outputs)):
-            owners[name] = owners.get(reads[0], name) if node.op_type in _VIEWS else name
+            owners[name] = owners.get(reads[0], name) if is_view else name
             formula, dtype = analysis.formula(name), analysis.spec(name).dtype
             if owners[name] == name and formula is not None and dtype is not None:
                 index = formulas.setdefault(formula, len(formulas))

@@ -59,6 +59,8 @@ def _entry(item: tuple[Any, Any]) -> tuple[str, str]:
             f"session_options takes {LEVEL_KEY!r} and configuration entries, such as "
             f"'session.disable_prepacking', but not {key!r}.{advice}"
         )
+    if key in ("session.use_env_allocators", "session.use_device_allocator_for_initializers"):
+        raise BadDataError(f"aionn sets {key!r} itself. Bound memory with Engine(memory_limit=...).")
     if not isinstance(value, str | int):
         raise BadDataError(
             f"the value of {key!r} in session_options must be text or a whole number, not {value!r:.60}"

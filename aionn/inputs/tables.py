@@ -10,7 +10,7 @@ from typing import Any
 from aionn.errors import BadDataError
 from aionn.inputs.columns import Columns
 from aionn.inputs.describe import show, show_all
-from aionn.inputs.frames import is_table, table_library
+from aionn.inputs.frames import PANDAS, column_library, is_table, table_library
 from aionn.inputs.names import name_arguments, nearest_hint
 from aionn.tensors import TensorSpec
 
@@ -56,6 +56,8 @@ class ColumnMatcher:
         for name, value in inputs.items():
             if is_table(value) and name in self._specs and _is_tensor(self._specs[name]):
                 resolved = {**resolved, name: self._choose(name, _Header(value))}
+            elif name in self._columns:
+                _check_labelled_rows(name, value, self._columns[name])
         return resolved
 
     def spread(self, table: Any, given: Iterable[str]) -> dict[str, Any]:
@@ -170,6 +172,23 @@ class _Header:
                 raise BadDataError(f"`columns` names the column {self.names[position]!r} twice, as {name!r}.")
             labels[position] = self.labels[position]
         return labels
+
+
+def _check_labelled_rows(name: str, value: Any, columns: Sequence[str]) -> None:
+    """A pandas `Series`, such as `table.iloc[0]`, is read by position whatever its labels are."""
+    rows = value if isinstance(value, list | tuple) else [value]
+    for row in rows if rows and column_library(rows[0]) is PANDAS else ():
+        if column_library(row) is PANDAS and len(row) == len(columns):
+            labels = list(map(str, row.index))
+            if (
+                labels != list(columns)
+                and not set(labels).isdisjoint(columns)
+                and row.index.dtype.kind != "i"
+            ):
+                raise BadDataError(
+                    f"Input {name!r} has a row with the labels {show_all(labels)}, but `columns` is"
+                    f" {show_all(columns)}. Pass a table, such as table.iloc[[0]], and they go by name."
+                )
 
 
 def _positions(names: Iterable[str]) -> dict[str, list[int]]:

@@ -122,11 +122,74 @@ async def test_outputs_that_callers_keep_take_no_room(engine, size, count):
     assert [values[-1] for values in kept] == [-number for number in range(count)]
 
 
+async def test_large_outputs_that_callers_keep_stay_whole():
+    async with aionn.Engine(memory_limit=2**30) as engine:
+        model = await engine.load(sized("Expand"))
+        kept = [(await model(ONE * number, [2_000_000]))["y"] for number in range(12)]
+    assert [(values.min(), values.max()) for values in kept] == [(-number, -number) for number in range(12)]
+
+
 async def test_weights_take_no_room():
     text = "g (float[1, 2000] x, int64[2] n) => (float[] y) { t = MatMul(x, w)  y = Expand(t, n) }"
     async with aionn.Engine(memory_limit=1_000_000) as engine:
         model = await engine.load(models.parse(text, w=np.ones((2000, 2000), np.float32)))
         assert (await model(np.ones((1, 2000), np.float32), [100, 1]))["y"][99, 0] == 2000
+
+
+@pytest.mark.parametrize("width", [3000, 5000, 7000])
+async def test_weights_that_grow_while_loading_take_no_room_and_leave_the_limit(engine, width):
+    text = """g (float[1, k] x, int64[1] n) => (float[] t, float[] y) {
+        w = ConstantOfShape(size)  t = MatMul(x, w)  s = ReduceSum(x)  e = Expand(s, n)  y = ReduceSum(e) }"""
+    model, x = await engine.load(models.parse(text, size=[width] * 2)), np.zeros((1, width), np.float32)
+    assert (await model(x, [10_000_000]))["y"].item() == 0
+    with refused():
+        await model(x, [15_000_000])
+
+
+async def test_a_smaller_call_with_the_same_shapes_leaves_the_room(engine):
+    text = "g (float[1] x, int64[1] n) => (float[1] y) { e = Expand(x, n)  y = ReduceMax(e) }"
+    model = await engine.load(models.parse(text))
+    for megabytes in (17, 17, 40):
+        assert (await model(ONE, [250_000 * megabytes]))["y"].item() == 1
+
+
+async def test_earlier_calls_and_their_outputs_leave_the_room(engine):
+    model, kept = await engine.load(sized("Expand")), []
+    for megabytes in (17, 34, 2, 48, 1, 40):
+        values = (await model(ONE, [250_000 * megabytes]))["y"]
+        assert values.nbytes == 1_000_000 * megabytes
+        kept.append(values)
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        "r = MaxPool<kernel_shape = [2, 2], strides = [2, 2], ceil_mode = 1>(x)",
+        'r = MaxPool<kernel_shape = [3, 3], strides = [2, 2], auto_pad = "SAME_UPPER">(x)',
+        's = Shape(x)  f = Cast<to = 1>(s)  g = Floor(f)  i = Cast<to = 7>(g)  r = Resize(x, "", "", i)',
+        "s = Shape(x)  m = Mod(s, s)  p = Concat<axis = 0>(m, m)  r = Pad(x, p)",
+    ],
+)
+async def test_after_a_size_that_shape_inference_cannot_tell(engine, first):
+    text = f"g (float[1, 1, h, w] x) => (float[] y) {{ {first}  c = Conv(r, k)  y = GlobalAveragePool(c) }}"
+    model = await engine.load(models.parse(text, k=np.ones((256, 1, 1, 1), np.float32)))
+    assert (await model(np.ones((1, 1, 20, 20), np.float32)))["y"].max() == 1
+    with refused():
+        await model(np.ones((1, 1, 1000, 1000), np.float32))
+
+
+async def test_what_a_kernel_takes_for_itself_counts(engine):
+    text = 'g (float[n, 1, 1] x) => (float[] y) { "", y = LSTM<hidden_size = 64>(x, w, r) }'
+    weights = {"w": np.zeros((1, 256, 1), np.float32), "r": np.zeros((1, 256, 64), np.float32)}
+    model = await engine.load(models.parse(text, **weights))
+    with refused():
+        await model(np.ones((200_000, 1, 1), np.float32))
+
+
+async def test_an_activation_takes_no_room_of_its_own(engine):
+    text = "g (float[n, 1] x) => (float[] y) { h = MatMul(x, w)  a = Relu(h)  y = ReduceMax(a) }"
+    model = await engine.load(models.parse(text, w=np.ones((1, 1000), np.float32)))
+    assert (await model(np.ones((10_000, 1), np.float32)))["y"].item() == 1
 
 
 async def test_a_batch_that_does_not_fit_fails_none_of_its_calls(engine):

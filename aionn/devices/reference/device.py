@@ -16,7 +16,6 @@ from aionn.devices.reference.support import refusal
 from aionn.errors import AionnError, BadDataError, as_aionn_error
 from aionn.graph import Graph
 from aionn.graph.flatten import flatten
-from aionn.graph.footprint import is_predictable
 from aionn.tensors import TensorSpec
 
 if TYPE_CHECKING:
@@ -50,7 +49,7 @@ class ReferenceDevice(Device):
 class ReferenceProgram(Program):
     def __init__(self, graph: Graph) -> None:
         model = flatten(graph._skeleton, graph._blobs, None)
-        limit = None if is_predictable(graph) else graph._settings.memory_limit
+        limit = graph._settings.memory_limit
         self._interpreter = Interpreter(
             model.graph, model.opsets, {**graph._blobs, **model.added_blobs}, limit
         )
