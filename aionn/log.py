@@ -6,10 +6,9 @@ import contextlib
 import contextvars
 import functools
 import logging
+import sys
 from collections.abc import Callable
 from typing import Any
-
-import structlog
 
 _stdlib = logging.getLogger("aionn")
 
@@ -17,7 +16,7 @@ _stdlib = logging.getLogger("aionn")
 class _Structlog:
     """The level check of the application's logger, which is slow to look up anew for each call."""
 
-    def __init__(self, config: dict[str, Any]) -> None:
+    def __init__(self, structlog: Any, config: dict[str, Any]) -> None:
         self.config = config
         self.is_enabled_for: Callable[[int], bool] = lambda _level: True
         # Not every wrapper has a level, and one that has may wrap a logger that has none.
@@ -32,13 +31,20 @@ class _Structlog:
 _known: _Structlog | None = None
 
 
+def _configured_structlog() -> Any:
+    """An application that has not imported it has not configured it, and is spared its 6 MB."""
+    structlog: Any = sys.modules.get("structlog")
+    # Another thread may be importing it right now.
+    return structlog if hasattr(structlog, "is_configured") and structlog.is_configured() else None
+
+
 def wants_debug() -> bool:
     global _known
-    if not structlog.is_configured():
+    if "structlog" not in sys.modules or (structlog := _configured_structlog()) is None:
         return _stdlib.isEnabledFor(logging.DEBUG)
     known, config = _known, structlog.get_config()
     if known is None or known.config != config:
-        known = _known = _Structlog(config)
+        known = _known = _Structlog(structlog, config)
     return known.is_enabled_for(logging.DEBUG)
 
 
@@ -50,9 +56,10 @@ def emit(level: int, event: str, context: contextvars.Context | None = None, /, 
         return
     # A processor that raises must not fail a call, nor the worker that logs for it.
     with contextlib.suppress(Exception):
-        fields = {**structlog.contextvars.get_contextvars(), **fields}
+        bound = getattr(sys.modules.get("structlog.contextvars"), "get_contextvars", dict)
+        fields = {**bound(), **fields}
         # Unconfigured, structlog would print every level to stdout.
-        if structlog.is_configured():
+        if (structlog := _configured_structlog()) is not None:
             # By its name, as not every wrapper has `log`.
             getattr(structlog.get_logger("aionn"), logging.getLevelName(level).lower())(event, **fields)
         elif _stdlib.isEnabledFor(level):

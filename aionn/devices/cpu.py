@@ -213,13 +213,14 @@ class CpuProgram(Program):
         options.set_load_cancellation_flag(self._closed)
         options.log_severity_level = QUIET
         options.intra_op_num_threads = self._threads if pooled else 1
+        entries = {"session.load_model_format": "ONNX", "session.prepack.enable_parallel": "1"}
         if self._graph._is_piece:
             # Spin between the nodes of a run, but not after it: the next step needs the cores.
-            options.add_session_config_entry("session.force_spinning_stop", "1")
+            entries["session.force_spinning_stop"] = "1"
         else:
-            options.add_session_config_entry("session.intra_op.spin_duration_us", _SPIN_MICROSECONDS)
-        options.add_session_config_entry("session.load_model_format", "ONNX")
-        ort_model.apply_settings(options, settings)
+            entries["session.intra_op.spin_duration_us"] = _SPIN_MICROSECONDS
+        entries.update(settings.entries)
+        ort_model.apply_settings(options, settings._replace(entries=tuple(entries.items())))
         limit = self._cap
         with source as model, process.native_call():
 

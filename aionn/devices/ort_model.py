@@ -29,6 +29,9 @@ def safe_copy(graph: Graph) -> ModelProto:
     model.CopyFrom(graph._skeleton)
     drop_declared_sizes(model)
     guard_divisions(model)
+    for node in model.graph.node:
+        # PyTorch's exporter puts a stack trace here, and those are most of a skeleton.
+        node.ClearField("metadata_props")
     return model
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import stat
 import tempfile
@@ -89,6 +90,17 @@ class FileBlob:
         with self._seek_lock:
             os.lseek(self._descriptor, offset, os.SEEK_SET)
             return os.read(self._descriptor, length)
+
+    def copy_to(self, descriptor: int, offset: int, length: int) -> int:
+        """Copy inside the kernel, which some file systems do by sharing blocks. It may copy less, or none."""
+        done = 0
+        with contextlib.suppress(AttributeError, OSError):  # Another system, or another file system.
+            while done < length and (
+                more := os.copy_file_range(self._descriptor, descriptor, length - done, offset + done)
+            ):
+                done += more
+        self.check()
+        return done
 
     def check(self) -> None:
         if not self._is_unchanged(os.fstat(self._descriptor)):

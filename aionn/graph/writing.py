@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+import threading
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 from aionn import machine
 from aionn.graph.nesting import HEAVY_ATTRIBUTES, check_depth, contents_of, nodes_of
-from aionn.graph.storage import Chunk, MemoryBlob, Span, store, write_all
+from aionn.graph.storage import Chunk, FileBlob, MemoryBlob, Span, store, write_all
 from aionn.graph.weights import (
     LARGE_TENSOR,
     RAW_DATA,
@@ -107,22 +109,25 @@ def written_out(skeleton: ModelProto, blobs: Blobs, *, mapped: bool = False) -> 
 
 
 def _write(skeleton: ModelProto, blobs: Blobs, mapped: bool, stack: contextlib.ExitStack) -> str | bytes:
-    stubs = list(filter(is_stub, contents_of(skeleton).tensors))
-    must_be_mapped = skeleton.ByteSize() + sum(len(locate(stub, blobs)[1]) for stub in stubs) > PROTOBUF_LIMIT
-    if mapped or must_be_mapped:
+    no_room = None
+    if mapped:
         try:
             return _write_with_weight_files(skeleton, blobs, stack.enter_context(_scratch_folder()))
-        except OSError:  # No temporary folder has room. One file can also be held in memory.
-            if must_be_mapped:
-                raise
+        except OSError as error:  # No temporary folder has room. One file can also be held in memory.
+            no_room = error
             stack.close()
+    stubs = list(filter(is_stub, contents_of(skeleton).tensors))
+    if skeleton.ByteSize() + sum(len(locate(stub, blobs)[1]) for stub in stubs) > PROTOBUF_LIMIT:
+        if no_room is not None:
+            raise no_room
+        return _write_with_weight_files(skeleton, blobs, stack.enter_context(_scratch_folder()))
     copy = store(_Encoder(blobs).encode(skeleton, depth=-1) if stubs else [skeleton.SerializeToString()])
     if isinstance(copy, MemoryBlob):
         return copy.data
     if path := copy.descriptor_path():
         stack.callback(lambda: copy)  # The path is good only while the copy lives.
         return str(path)
-    return _write_file(stack.enter_context(_scratch_folder()) / "model.onnx", [Span(copy, 0, copy.size)])
+    return _write_file(stack.enter_context(_scratch_folder()) / "model.onnx", Span(copy, 0, copy.size))
 
 
 def _write_with_weight_files(skeleton: ModelProto, blobs: Blobs, folder: Path) -> str:
@@ -132,24 +137,25 @@ def _write_with_weight_files(skeleton: ModelProto, blobs: Blobs, folder: Path) -
     # A runtime reads other attributes, such as a forest's thresholds, only from the model itself.
     for node in nodes_of(model):
         for attribute in node.attribute if node.op_type != "Constant" else ():
-            for stub in filter(is_stub, (attribute.t, *attribute.tensors)):
-                fill(stub, blobs)
-    files: dict[Path, list[Chunk]] = {}
+            if attribute.type in HEAVY_ATTRIBUTES:
+                for stub in filter(is_stub, (attribute.t, *attribute.tensors)):
+                    fill(stub, blobs)
+    files: dict[Path, Chunk] = {}
     for stub in filter(is_stub, contents_of(model).tensors):
         field, span = locate(stub, blobs)
         if field != RAW_DATA or len(span) < _MAPPED_TENSOR:
             fill(stub, blobs)
         else:
-            files[path := folder / f"{len(files)}.bin"] = [span]
+            files[path := folder / f"{len(files)}.bin"] = span
             point_at(stub, path.name, 0, len(span))
-    files[folder / "model.onnx"] = [model.SerializeToString()]
+    files[folder / "model.onnx"] = model.SerializeToString()
     _write_side_by_side(files)
     return str(folder / "model.onnx")
 
 
-def _write_side_by_side(files: Mapping[Path, list[Chunk]]) -> None:
+def _write_side_by_side(files: Mapping[Path, Chunk]) -> None:
     # The largest first, which is often a table of half the model's size. Each writer takes the next.
-    paths = iter(sorted(files, key=lambda path: -sum(map(len, files[path]))))
+    paths = iter(sorted(files, key=lambda path: -len(files[path])))
     errors: list[Exception] = []
 
     def write() -> None:
@@ -170,9 +176,12 @@ def _write_side_by_side(files: Mapping[Path, list[Chunk]]) -> None:
         raise errors[0]
 
 
-def _write_file(path: Path, chunks: Iterable[Chunk]) -> str:
+def _write_file(path: Path, chunk: Chunk) -> str:
     with path.open("wb", buffering=0) as file:
-        write_all(file.fileno(), chunks)
+        if isinstance(chunk, Span) and isinstance(chunk.blob, FileBlob):
+            done = chunk.blob.copy_to(file.fileno(), chunk.offset, chunk.length)
+            chunk = Span(chunk.blob, chunk.offset + done, chunk.length - done)
+        write_all(file.fileno(), [chunk])
     return str(path)
 
 
@@ -184,4 +193,14 @@ def _scratch_folder() -> Iterator[Path]:
         yield Path(folder)
     finally:
         if os.getpid() == owner:  # a forked child unwinds its copy of this frame too
-            shutil.rmtree(folder, ignore_errors=True)
+            _remove_soon(folder)
+
+
+def _remove_soon(folder: str) -> None:
+    """Freeing the pages of large files takes a twentieth of a load, which need not wait for it."""
+    remove = functools.partial(shutil.rmtree, folder, ignore_errors=True)
+    try:
+        # Not a daemon, so that exit waits for it.
+        threading.Thread(target=remove, name="aionn-clean", daemon=False).start()
+    except RuntimeError:
+        remove()

@@ -114,20 +114,26 @@ async def stall(quick):
 
 
 async def load(quick):
-    seconds, rounds = (0.05, 1) if quick else (0.3, 5)
-    arguments = (store.built(MINILM), SHORT_TEXT_AS_JSON, seconds)
-    contenders = {AIONN: partial(in_fresh_process, probes.aionn_footprint, *arguments)}
-    for threads in {1, CORES}:
-        contenders[threads] = partial(in_fresh_process, probes.bare_footprint, *arguments, threads)
-    bare = await medians(contenders, rounds)
-    ours = bare.pop(AIONN)
-    for key, unit, work in [
-        ("load", "ms", "MiniLM: load time"),
-        ("alone", "MB", "MiniLM: the process's peak memory after one call"),
-        ("crowded", "MB", "MiniLM: the process's peak memory after 64 callers"),
-    ]:
-        best = min(figures[key] for figures in bare.values())
-        yield Figure(work, unit, ours[key], "bare ONNX Runtime", best, at_most=1.3)
+    seconds, rounds = (0.05, 1) if quick else (0.3, 9)
+    files = {
+        "in one file": str(await aionn.download(models.MINILM)),
+        "with external weights": store.built(MINILM),
+    }
+    for layout, path in files.items():
+        arguments = (path, SHORT_TEXT_AS_JSON, seconds)
+        contenders = {AIONN: partial(in_fresh_process, probes.aionn_footprint, *arguments)}
+        for threads in {1, CORES}:
+            contenders[threads] = partial(in_fresh_process, probes.bare_footprint, *arguments, threads)
+        bare = await medians(contenders, rounds)
+        ours = bare.pop(AIONN)
+        for key, unit, work in [
+            ("load", "ms", "load time"),
+            ("held", "MB", "the process's memory after one call"),
+            ("alone", "MB", "the process's peak memory after one call"),
+            ("crowded", "MB", "the process's peak memory after 64 callers"),
+        ]:
+            best = min(figures[key] for figures in bare.values())
+            yield Figure(f"MiniLM {layout}: {work}", unit, ours[key], "bare ONNX Runtime", best, at_most=1.3)
 
 
 async def memory(quick):

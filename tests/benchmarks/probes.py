@@ -18,10 +18,10 @@ async def _footprint(load, seconds):
     call = await load()
     loaded = perf_counter() - began
     await call()
-    alone = peak_memory()
+    held, alone = memory_now(), peak_memory()
     await seconds_a_call(call, seconds, callers=64)
     await quiet()
-    return {"load": loaded, "alone": alone, "crowded": peak_memory()}
+    return {"load": loaded, "held": held, "alone": alone, "crowded": peak_memory()}
 
 
 async def aionn_footprint(path, inputs, seconds):
