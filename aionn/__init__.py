@@ -1,10 +1,18 @@
 """Run neural networks from async Python."""
 
+from aionn.batching.settings import Batching, BatchingStatus
+from aionn.concurrency.events import Event
 from aionn.default import allocate, download, list_devices, load, register_op, stats
 from aionn.devices import Device
 from aionn.devices.registry import DeviceInfo
+from aionn.dispatch.executions import Burst, Execution
 from aionn.engine import Engine
-from aionn.errors import (
+from aionn.memory.copying import copy
+from aionn.memory.memory import Memory
+from aionn.model import CompiledModel
+from aionn.planning import PlacedNode, Plan, Step, Temporary
+from aionn.types.codes import Priority, ResultCode
+from aionn.types.errors import (
     AionnError,
     BadDataError,
     BadStateError,
@@ -14,22 +22,14 @@ from aionn.errors import (
     OutOfMemoryError,
     OutputInsufficientSizeError,
     ResourceExhaustedError,
-    ResultCode,
     UnavailableDeviceError,
     UnmappableError,
     WorkCancelledError,
 )
-from aionn.events import Event
-from aionn.execution.batching.settings import Batching, BatchingStatus
-from aionn.execution.copying import copy
-from aionn.execution.reusable import Burst, Execution
-from aionn.memory.memory import Memory
-from aionn.model import CompiledModel
-from aionn.planning import PlacedNode, Plan, Step, Temporary
-from aionn.report import Attempt, Measurement, Outputs, Report
-from aionn.scheduling.queue import Priority
-from aionn.tensors import TensorSpec
-from aionn.usage import Latency, Stats, Usage
+from aionn.types.outputs import Outputs
+from aionn.types.report import Attempt, Measurement, Report
+from aionn.types.tensors import TensorSpec
+from aionn.types.usage import Latency, Stats, Usage
 
 __version__ = "0.1.0"
 

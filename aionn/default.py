@@ -7,20 +7,20 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from aionn import loops
+from aionn.batching.settings import Batching
+from aionn.concurrency import loops
+from aionn.concurrency.signals import Signal
 from aionn.devices.contract import Device
 from aionn.devices.registry import DeviceInfo, survey
 from aionn.engine import Engine
-from aionn.execution.batching.settings import Batching
-from aionn.execution.loading.load import Progress, start_download
 from aionn.graph import ModelSource
 from aionn.inputs import Table
+from aionn.loading.load import Progress, start_download
 from aionn.memory.memory import Memory
 from aionn.model import CompiledModel
-from aionn.scheduling.queue import Priority
-from aionn.signals import Signal
-from aionn.tensors import TensorSpec
-from aionn.usage import Stats
+from aionn.types.codes import Priority
+from aionn.types.tensors import TensorSpec
+from aionn.types.usage import Stats
 
 _default: dict[None, Engine] = {}
 

@@ -9,29 +9,29 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Self
 
-from aionn import loops, machine
-from aionn.arguments import check_count, check_seconds
+from aionn.batching.settings import Batching, check_batching
+from aionn.concurrency import loops, machine
 from aionn.devices.checks import threads_or_all
 from aionn.devices.contract import Device
-from aionn.errors import BadDataError, BadStateError
-from aionn.execution import allocation
-from aionn.execution.batching.settings import Batching, check_batching
-from aionn.execution.dispatch import Dispatcher
-from aionn.execution.loaded import models_of
-from aionn.execution.loading.cache import check_cache_dir
-from aionn.execution.loading.load import Loading
-from aionn.execution.loading.offering import Request
+from aionn.dispatch import allocation
+from aionn.dispatch.handle import Dispatcher
+from aionn.dispatch.model import models_of
+from aionn.dispatch.tracing import Trace
 from aionn.execution.options import check_priority
 from aionn.execution.runtime import CustomOp, Runtime
-from aionn.execution.tracing import Trace
 from aionn.graph import ModelSource
 from aionn.graph.settings import check_settings
 from aionn.inputs import Table, check_columns
+from aionn.loading.cache import check_cache_dir
+from aionn.loading.load import Loading
+from aionn.loading.placement import Request
 from aionn.memory.memory import Memory
 from aionn.model import CompiledModel
-from aionn.scheduling.queue import Priority
-from aionn.tensors import TensorSpec
-from aionn.usage import Stats, Usage
+from aionn.types.arguments import check_count, check_seconds
+from aionn.types.codes import Priority
+from aionn.types.errors import BadDataError, BadStateError
+from aionn.types.tensors import TensorSpec
+from aionn.types.usage import Stats, Usage
 
 
 class Engine:
@@ -81,12 +81,12 @@ class Engine:
     def stats(self) -> Stats:
         """Queue depths, batch sizes, latencies, fallbacks and refusals, for each model and device."""
         runtime = self._runtime
-        lanes = [device.lane for device in runtime.open_devices()]
+        pools = [device.pool for device in runtime.open_devices()]
         return Stats(
             models=_by_name((model.graph.name, model.usage()) for model in models_of(runtime)),
             devices=_by_name(
-                (lane.name, lane.tally.usage(queued=lane.pending, running=len(lane.running)))
-                for lane in lanes
+                (pool.name, pool.counters.usage(queued=pool.pending, running=len(pool.running)))
+                for pool in pools
             ),
         )
 
@@ -175,12 +175,12 @@ class Engine:
         What `roles` and `shape` know of the shape is merged. It starts uninitialised.
         """
         runtime = self._runtime
-        order = allocation.check_order(runtime, roles, shape)
+        order = allocation.check_request(runtime, roles, shape)
         if order.explicit and len(order.devices) > 1 and order.measurements:
             # This would fail now, but a model may be about to move to the others' device.
             for measured in order.measurements:
                 await loops.wait(measured)
-            order = allocation.check_order(runtime, order.roles, order.shape)
+            order = allocation.check_request(runtime, order.roles, order.shape)
         allocated = runtime.background.call(lambda: allocation.allocate(runtime, order))
         await loops.wait(allocated)
         return allocated.result()

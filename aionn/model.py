@@ -8,20 +8,21 @@ from typing import TYPE_CHECKING, Any, Self
 
 from numpy import ndarray
 
-from aionn import loops
-from aionn.arguments import check_count
-from aionn.errors import BadStateError
-from aionn.execution.batching.settings import BatchingStatus
-from aionn.execution.dispatch import Dispatcher
-from aionn.execution.reusable import Burst, Execution
-from aionn.execution.streaming import stream
+from aionn.batching.settings import BatchingStatus
+from aionn.concurrency import loops
+from aionn.dispatch.executions import Burst, Execution
+from aionn.dispatch.handle import Dispatcher
+from aionn.dispatch.streaming import stream
 from aionn.inputs import Table, is_table
 from aionn.inputs.samples import make_up_inputs
 from aionn.planning import Plan
-from aionn.report import Measurement, Outputs
-from aionn.scheduling.queue import Priority
-from aionn.tensors import TensorSpec
-from aionn.usage import Usage
+from aionn.types.arguments import check_count
+from aionn.types.codes import Priority
+from aionn.types.errors import BadStateError
+from aionn.types.outputs import Outputs
+from aionn.types.report import Measurement
+from aionn.types.tensors import TensorSpec
+from aionn.types.usage import Usage
 
 if TYPE_CHECKING:
     from aionn.engine import Engine
@@ -81,8 +82,8 @@ class CompiledModel:
     @property
     def batching(self) -> BatchingStatus:
         """Whether its calls share runs now, and if not, why."""
-        guard = self._loaded.guard
-        return BatchingStatus(enabled=False) if guard is None else guard.status
+        verifier = self._loaded.verifier
+        return BatchingStatus(enabled=False) if verifier is None else verifier.status
 
     def __repr__(self) -> str:
         return f"<CompiledModel {self.name}: {', '.join(self.inputs)} -> {', '.join(self.outputs)}>"
@@ -149,9 +150,14 @@ class CompiledModel:
         `return_errors` yielded there. The other arguments apply to each call.
         """
         if concurrency is None:
-            guard, workers = self._loaded.guard, max(d.lane.workers for d in self._loaded.devices.values())
-            concurrency = 2 * workers * (guard.settings.max_size if guard and guard.status.enabled else 2)
-            concurrency = max(1, min(concurrency, self._loaded.runtime.cpu.lane.max_pending))
+            verifier, workers = (
+                self._loaded.verifier,
+                max(d.pool.workers for d in self._loaded.devices.values()),
+            )
+            concurrency = (
+                2 * workers * (verifier.settings.max_size if verifier and verifier.status.enabled else 2)
+            )
+            concurrency = max(1, min(concurrency, self._loaded.runtime.cpu.pool.max_pending))
         options = self._dispatcher.options(timeout, priority, loop_timeout)
         return stream(
             self._dispatcher, items, options, check_count("concurrency", concurrency, least=1), return_errors

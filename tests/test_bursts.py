@@ -9,7 +9,7 @@ import trio
 
 import aionn
 from aionn import ResultCode
-from aionn.scheduling import lane
+from aionn.scheduling import pool
 from aionn.testing import FakeDevice
 from tests.plans.support import CHAIN_Y, X, chain, devices_of, floats, nonzero
 from tests.support import fails, models, until
@@ -129,7 +129,7 @@ async def test_its_workers_stay_while_idle_ones_end(engine, monkeypatch):
     def workers(name):
         return [thread for thread in threading.enumerate() if thread.name == f"aionn-{name}"]
 
-    monkeypatch.setattr(lane, "IDLE_SECONDS", 0.002)
+    monkeypatch.setattr(pool, "IDLE_SECONDS", 0.002)
     kept, idle = [await engine.load(chain(), devices=[FakeDevice(name)]) for name in ("kept", "idle")]
     async with kept.burst() as burst:
         await burst(X)

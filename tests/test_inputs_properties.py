@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from aionn.errors import BadDataError
 from aionn.inputs import check_value, read_value
-from aionn.tensors import TensorSpec
+from aionn.types.errors import BadDataError
+from aionn.types.tensors import TensorSpec
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 

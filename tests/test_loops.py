@@ -189,7 +189,7 @@ async def test_a_loop_that_closes_with_work_in_flight_harms_no_other():
 async def test_tasks_of_a_closed_loop_may_be_collected_at_any_moment():
     await scripts.output_of("""
         import gc
-        from aionn.scheduling.lane import Lane
+        from aionn.scheduling.pool import WorkerPool
 
         async def leave_calls_behind():
             await asyncio.gather(*(model(row) for _ in range(20)))
@@ -199,8 +199,8 @@ async def test_tasks_of_a_closed_loop_may_be_collected_at_any_moment():
 
         async def collect_while_a_call_is_queued():
             await until(lambda: not model.engine.in_flight)
-            is_full = Lane.is_full
-            Lane.is_full = lambda lane: (gc.collect(), is_full(lane))[1]
+            is_full = WorkerPool.is_full
+            WorkerPool.is_full = lambda lane: (gc.collect(), is_full(lane))[1]
             await asyncio.gather(*(model(row) for _ in range(2)))
 
         gc.disable()

@@ -147,17 +147,17 @@ async def test_ctrl_c_ends_trio_in_an_endless_loop():
 
 async def test_ctrl_c_just_as_a_model_begins_to_close_does_not_hang_its_engine():
     lines = await scripts.output_of("""
-        from aionn.scheduling.lane import Lane
+        from aionn.scheduling.pool import WorkerPool
 
         async def main():
             async with aionn.Engine() as engine:
-                model, submit = await engine.load(models.double()), Lane.submit
+                model, submit = await engine.load(models.double()), WorkerPool.submit
 
                 def interrupted(lane, job):
-                    Lane.submit = submit
+                    WorkerPool.submit = submit
                     raise KeyboardInterrupt
 
-                Lane.submit = interrupted
+                WorkerPool.submit = interrupted
                 try:
                     await model.aclose()
                 except KeyboardInterrupt:

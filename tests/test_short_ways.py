@@ -196,21 +196,21 @@ async def test_a_call_that_joins_a_batch_at_the_last_moment_reports_no_negative_
 
 async def test_ctrl_c_just_as_a_call_is_queued_does_not_hang_closing(timeout):
     program = f"""
-        from aionn.scheduling.lane import Lane
+        from aionn.scheduling.pool import WorkerPool
 
         async def main():
             for queued in (False, True):
                 async with aionn.Engine(inline=False) as engine:
-                    model, submit = await engine.load(models.counter()), Lane.submit
+                    model, submit = await engine.load(models.counter()), WorkerPool.submit
                     await model(np.array(1))
 
                     def interrupted(lane, job, **options):
-                        Lane.submit = submit
+                        WorkerPool.submit = submit
                         if queued:
                             submit(lane, job, **options)
                         raise KeyboardInterrupt
 
-                    Lane.submit = interrupted
+                    WorkerPool.submit = interrupted
                     try:
                         await model.run(models.ENDLESS, timeout={timeout})
                     except KeyboardInterrupt:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import aionn
-from aionn.machine import usable_cores
+from aionn.concurrency.machine import usable_cores
 from tests.support import attempts, models, scripts
 from tests.support.gate import Gate, begin, gated, x
 

@@ -16,7 +16,7 @@ from rich.progress import TaskProgressColumn
 import aionn
 from aionn.cli.loading import ModelOptions, open_model
 from aionn.cli.terminal import progress_bar
-from aionn.compare import OTHER_HARDWARE, difference
+from aionn.types.compare import OTHER_HARDWARE, difference
 
 Call = Callable[[], Awaitable[aionn.Outputs]]
 

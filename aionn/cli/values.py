@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aionn.tensors import is_integer
+from aionn.types.tensors import is_integer
 
 _PREVIEW_ITEMS = 4
 _PREVIEW_CHARACTERS = 40

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from aionn import machine
-from aionn.arguments import check_count
-from aionn.errors import BadDataError
-from aionn.tensors import Shape, shape_fits, shape_text
+from aionn.concurrency import machine
+from aionn.types.arguments import check_count
+from aionn.types.errors import BadDataError
+from aionn.types.tensors import Shape, shape_fits, shape_text
 
 
 def threads_or_all(threads: int | None) -> int:

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aionn.errors import OutputInsufficientSizeError
+from aionn.concurrency.signals import Signal
 from aionn.graph import Graph
 from aionn.memory.tensor import DeviceTensor
-from aionn.signals import Signal
-from aionn.tensors import Array, start_of
+from aionn.types.errors import OutputInsufficientSizeError
+from aionn.types.tensors import Array, start_of
 
 if TYPE_CHECKING:
     import onnx_ir as ir

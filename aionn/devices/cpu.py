@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aionn import machine, process
+from aionn.concurrency import machine, process
 from aionn.devices import ort_masks, ort_model
 from aionn.devices.contract import Device, Program, RunContext
 from aionn.devices.cpu_support import runs_correctly
 from aionn.devices.ort_arena import CappedRunner, capped_session
 from aionn.devices.ort_runtime import QUIET, load_error, ort, run_error
 from aionn.devices.ort_values import make_runner
-from aionn.errors import AionnError, WorkCancelledError
 from aionn.graph import Graph
 from aionn.graph.cost import has_predictable_memory
 from aionn.graph.settings import SessionSettings
 from aionn.graph.weights import OWN_BLOB
+from aionn.types.errors import AionnError, WorkCancelledError
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -213,7 +213,7 @@ class CpuProgram(Program):
         options.set_load_cancellation_flag(self._closed)
         options.log_severity_level = QUIET
         options.intra_op_num_threads = self._threads if pooled else 1
-        entries = {"session.load_model_format": "ONNX", "session.prepack.enable_parallel": "1"}
+        entries = {"session.load_model_format": "ONNX"}
         if self._graph._is_piece:
             # Spin between the nodes of a run, but not after it: the next step needs the cores.
             entries["session.force_spinning_stop"] = "1"

@@ -19,7 +19,7 @@ from onnx import (
     helper,
 )
 
-from aionn import process
+from aionn.concurrency import process
 from aionn.devices.ort_faults import FAULTS, SUB_BYTE_INTEGERS, Operand, Suspect, is_faulty
 from aionn.devices.ort_runtime import QUIET, ort
 from aionn.devices.signature import Signature, newest_opsets, schema_of, signature_of, sizes_of

@@ -20,7 +20,7 @@ import numpy as np
 
 from aionn.devices.ort_runtime import QUIET, ort
 from aionn.devices.ort_values import Runner
-from aionn.errors import WorkCancelledError, over_memory_limit
+from aionn.types.errors import WorkCancelledError, over_memory_limit
 
 _ARENA_IS_FULL = re.compile(
     r"Available memory of (?P<room>\d+) is smaller than requested bytes of (?P<size>\d+)"

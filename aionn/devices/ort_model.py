@@ -9,7 +9,6 @@ from typing import Any
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from aionn.devices.ort_runtime import ort, reason
-from aionn.errors import BadDataError
 from aionn.graph import Graph
 from aionn.graph.declarations import drop_declared_sizes
 from aionn.graph.divisions import guard_divisions
@@ -18,6 +17,7 @@ from aionn.graph.opsets import versions
 from aionn.graph.settings import SessionSettings
 from aionn.graph.weights import is_stub
 from aionn.graph.writing import written_out
+from aionn.types.errors import BadDataError
 
 _WORTH_MAPPING = 8 << 20
 _THRESHOLDED_RELU_SINCE = 10

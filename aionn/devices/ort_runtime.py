@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from aionn.errors import AionnError, BadDataError, OpFailedError, OutOfMemoryError
+from aionn.types.errors import AionnError, BadDataError, OpFailedError, OutOfMemoryError
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 

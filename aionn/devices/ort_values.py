@@ -18,8 +18,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from aionn.devices.ort_runtime import QUIET, ort
-from aionn.errors import BadDataError, OpFailedError
-from aionn.tensors import Array, TensorSpec
+from aionn.types.errors import BadDataError, OpFailedError
+from aionn.types.tensors import Array, TensorSpec
 
 Runner: TypeAlias = Callable[[Mapping[str, Any], "ort.RunOptions | None"], dict[str, Any]]
 

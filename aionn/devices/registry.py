@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import entry_points
@@ -10,42 +11,23 @@ import onnx
 
 from aionn.devices.contract import Device
 from aionn.devices.cpu import CpuDevice
-from aionn.devices.isolated import IsolatedDevice
 from aionn.devices.reference import ReferenceDevice
-from aionn.errors import UnavailableDeviceError
 from aionn.inputs import nearest_hint
+from aionn.types.errors import UnavailableDeviceError
 
 _ENTRY_POINTS = "aionn.devices"
 _HOSTS: dict[str, Callable[[int], Device]] = {"cpu": CpuDevice, "reference": ReferenceDevice}
-
-
-def _openvino(option: str, threads: int) -> Device:
-    from aionn.devices.openvino import OpenVinoDevice
-
-    return OpenVinoDevice(option or "CPU", threads=threads, name=f"openvino:{option}" if option else None)
-
-
-def _provider(driver: str) -> Callable[[str, int], Device]:
-    def make(option: str, threads: int) -> Device:
-        from aionn.devices.providers import from_name
-
-        return from_name(f"{driver}:{option}" if option else driver, threads)
-
-    return make
-
-
-def _ray(option: str, _threads: int) -> Device:
-    from aionn.devices.ray import from_name
-
-    return from_name(f"ray:{option}")
-
-
-# Each is given the text after the colon and the threads, and is imported on first use.
-_DRIVERS: dict[str, Callable[[str, int], Device]] = {
-    "openvino": _openvino,
-    "webgpu": _provider("webgpu"),
-    "cuda": _provider("cuda"),
-    "ray": _ray,
+# Like entry points, these are imported on first use. Each is given the device's name and the threads.
+_DRIVERS = {
+    "openvino": "aionn.devices.openvino.device:from_name",
+    "webgpu": "aionn.devices.providers:from_name",
+    "cuda": "aionn.devices.providers:from_name",
+    "ray": "aionn.devices.ray:from_name",
+}
+# These stand for no device by themselves, so no list shows them.
+_PREFIXES = {
+    "isolated": "aionn.devices.isolated.device:from_name",
+    "ort": "aionn.devices.providers:from_name",
 }
 
 
@@ -63,14 +45,9 @@ def make_device(name: str, threads: int) -> Device:
     if name in _HOSTS:
         return _HOSTS[name](threads)
     driver, colon, option = name.partition(":")
-    if driver == "isolated":
-        if not option:
-            raise UnavailableDeviceError(f"{name!r} must go on with a device's name, as in 'isolated:cpu'")
-        return IsolatedDevice(option, threads)
-    if driver == "ort":
-        return _provider(driver)(option, threads)
-    if driver in _DRIVERS:
-        return _DRIVERS[driver](option, threads)
+    if (factory := _DRIVERS.get(driver) or _PREFIXES.get(driver)) is not None:
+        make: Callable[[str, int], Device] = pkgutil.resolve_name(factory)
+        return make(name if option else driver, threads)
     plugins = entry_points(group=_ENTRY_POINTS)
     if driver not in plugins.names:
         known = [*_HOSTS, *_DRIVERS, *sorted(plugins.names)]
@@ -97,7 +74,7 @@ def survey(threads: int) -> list[DeviceInfo]:
         ),
     ]
     plugins = entry_points(group=_ENTRY_POINTS)
-    for name in [*_DRIVERS, *sorted(plugins.names - {*_HOSTS, *_DRIVERS, "isolated", "ort"})]:
+    for name in [*_DRIVERS, *sorted(plugins.names - {*_HOSTS, *_DRIVERS, *_PREFIXES})]:
         try:
             found.append(DeviceInfo(name, True, _describe(name, threads) or plugins[name].value))
         except Exception as error:
@@ -107,8 +84,7 @@ def survey(threads: int) -> list[DeviceInfo]:
 
 def _describe(name: str, threads: int) -> str:
     if name == "ray":  # Opening it would join a cluster and start actors there.
-        from aionn.devices.ray.session import describe
-
+        describe = pkgutil.resolve_name("aionn.devices.ray.session:describe")
         return f"{describe()}, for names such as 'ray:cpu'"
     device = make_device(name, threads)
     device.open()

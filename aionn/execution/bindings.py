@@ -8,20 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from aionn.errors import BadDataError, OpFailedError, OutputInsufficientSizeError
 from aionn.execution.profiles import Profile
 from aionn.graph import Graph
 from aionn.inputs import check_names, check_value, read_value
 from aionn.memory.files import MAPPED, MappedFile, arrays_in, file_of, out_of_files
 from aionn.memory.gaps import Gaps
 from aionn.memory.memory import Allocation, Memory
-from aionn.memory.tensor import Resident
-from aionn.tensors import Array, Shape, TensorSpec, dtype_name, shape_fits, shape_text, start_of
+from aionn.memory.tensor import DeviceValue
+from aionn.types.errors import BadDataError, OpFailedError, OutputInsufficientSizeError
+from aionn.types.tensors import Array, Shape, TensorSpec, dtype_name, shape_fits, shape_text, start_of
 
 # Converting more elements than this would stall the event loop, so a worker does it.
 _CHEAP_ELEMENTS = 5_000
 _OVERLAP_WORK = 100_000
-_TENSORS = (np.ndarray, Resident)
+_TENSORS = (np.ndarray, DeviceValue)
 
 
 class Bindings:
@@ -103,13 +103,13 @@ class Bindings:
     def deliver(self, results: dict[str, Any]) -> dict[str, Any]:
         """Move results into the caller's buffers: all of them, or none if one does not fit. Blocks."""
         for name, buffer in self.buffers.items():
-            if type(buffer) is Resident or buffer.shape != results[name].shape:
+            if type(buffer) is DeviceValue or buffer.shape != results[name].shape:
                 self._check_fit(name, buffer, results)
         for name, file in self._files.items():
             file.check(start_of(self.buffers[name], results[name].shape))
         for name, buffer in self.buffers.items():
             result = results[name]
-            if type(buffer) is not Resident:
+            if type(buffer) is not DeviceValue:
                 results[name] = buffer if buffer.shape == result.shape else start_of(buffer, result.shape)
                 if name in self._files:
                     self._files[name].write(results[name], np.asarray(result, buffer.dtype))
@@ -125,17 +125,17 @@ class Bindings:
         """Add what `deliver` wrote to a chain's `gaps`. A chain has none until an output leaves one."""
         for name, buffer in self.buffers.items():
             result = buffer if name in self._written_memory else delivered[name]
-            if (gaps is not None or result is not buffer) and type(buffer) is not Resident:
+            if (gaps is not None or result is not buffer) and type(buffer) is not DeviceValue:
                 gaps = gaps or Gaps()
                 gaps.note(name, buffer, result.shape, result.size)
         return gaps
 
     def uploads(self, results: dict[str, Any]) -> int:
         """How many of `results` `deliver` has to copy to a device."""
-        return sum(type(to) is Resident and results[name] is not to for name, to in self.buffers.items())
+        return sum(type(to) is DeviceValue and results[name] is not to for name, to in self.buffers.items())
 
-    def has_residents(self) -> bool:
-        return Resident in map(type, (*self.inputs.values(), *self.buffers.values()))
+    def has_device_values(self) -> bool:
+        return DeviceValue in map(type, (*self.inputs.values(), *self.buffers.values()))
 
     def mark_outputs(self, *, initialized: bool) -> None:
         for _, allocation in self._written_memory.values():
@@ -245,7 +245,7 @@ def _check_buffer(spec: TensorSpec, buffer: Any) -> Array:
     raise BadDataError(f"the buffer for output {spec.name!r} {fault}")
 
 
-def _tensors_in(inputs: Mapping[str, Any]) -> Iterator[tuple[str, Array | Resident]]:
+def _tensors_in(inputs: Mapping[str, Any]) -> Iterator[tuple[str, Array | DeviceValue]]:
     for name, value in inputs.items():
         if isinstance(value, _TENSORS):
             yield name, value
@@ -270,9 +270,13 @@ def _check_overlap(inputs: Mapping[str, Any], buffers: Mapping[str, Array]) -> N
         others.append(("output", name, buffer))
 
 
-def _share_bytes(first: Array | Resident, second: Array | Resident) -> bool:
-    if isinstance(first, Resident) or isinstance(second, Resident):
-        return isinstance(first, Resident) and isinstance(second, Resident) and first.tensor is second.tensor
+def _share_bytes(first: Array | DeviceValue, second: Array | DeviceValue) -> bool:
+    if isinstance(first, DeviceValue) or isinstance(second, DeviceValue):
+        return (
+            isinstance(first, DeviceValue)
+            and isinstance(second, DeviceValue)
+            and first.tensor is second.tensor
+        )
     if first.flags.owndata and second.flags.owndata:
         return first is second and first.size > 0
     try:

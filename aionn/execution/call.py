@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any, TypeVar
 
-from aionn.errors import MissedDeadlineError, ResultCode, WorkCancelledError
-from aionn.execution.account import Account
+from aionn.concurrency.signals import Signal
 from aionn.execution.options import Options, Scratch
-from aionn.memory.tensor import Resident, on_host
-from aionn.scheduling.lane import Lane
+from aionn.execution.stats import CallStats
+from aionn.memory.tensor import DeviceValue, on_host
+from aionn.scheduling.pool import WorkerPool
 from aionn.scheduling.queue import Job
-from aionn.signals import Signal
+from aionn.types.codes import ResultCode
+from aionn.types.errors import MissedDeadlineError, WorkCancelledError
 
 T = TypeVar("T")
 
@@ -39,17 +40,17 @@ class Call:
     """One execution, or a part of one. `stopped` fails, with the reason, when its work should end."""
 
     allowed = deadline = math.inf
-    may_fall_back = has_residents = one_thread = _repeating = False
+    may_fall_back = has_device_values = one_thread = _repeating = False
     _step: int | None = _OWN_INDEX
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.account = Account()
+        self.stats = CallStats()
         self.stopped: Signal[None] = Signal()
         self.context = contextvars.copy_context()
         if options.timeout is not None:
             self.allowed = options.timeout
-            self.deadline = self.account.began + options.timeout
+            self.deadline = self.stats.began + options.timeout
 
     def allow(self, seconds: float) -> bool:
         """Bring the deadline forward to `seconds` from now. False if it is earlier already."""
@@ -61,9 +62,9 @@ class Call:
     def off_the_record(self) -> Call:
         """This call, for work of the engine's own that no report should show."""
         aside = self._clone()
-        aside.account = Account()
-        aside.account.admitted = True
-        aside.account.arrival = self.account.arrival
+        aside.stats = CallStats()
+        aside.stats.admitted = True
+        aside.stats.arrival = self.stats.arrival
         return aside
 
     def within(self, step: int | None, *, repeating: bool = False) -> Call:
@@ -101,15 +102,15 @@ class Call:
         """Not for inner plans: a loop keeps the values of one iteration while it runs the next."""
         return self.options.scratch if self._step == _OWN_INDEX else None
 
-    async def staged(self, lane: Lane, values: dict[str, Any]) -> dict[str, Any]:
+    async def staged(self, pool: WorkerPool, values: dict[str, Any]) -> dict[str, Any]:
         """`values`, with those in device memory copied to the host."""
-        if self.has_residents and any(type(value) is Resident for value in values.values()):
-            return await self.offload(lane, lambda: {name: self.to_host(v) for name, v in values.items()})
+        if self.has_device_values and any(type(value) is DeviceValue for value in values.values()):
+            return await self.offload(pool, lambda: {name: self.to_host(v) for name, v in values.items()})
         return values
 
     def to_host(self, value: Any) -> Any:
         """Blocks, if `value` is on a device."""
-        self.account.transfers += type(value) is Resident
+        self.stats.transfers += type(value) is DeviceValue
         return on_host(value)
 
     def label(self, index: int) -> int | None:
@@ -118,8 +119,8 @@ class Call:
     def record(self, index: int, device: str, code: ResultCode) -> None:
         attempt = self.label(index), device, code
         # A loop's million iterations must not make a report of a million lines.
-        if not (self._repeating and attempt in self.account.attempts):
-            self.account.attempts.append(attempt)
+        if not (self._repeating and attempt in self.stats.attempts):
+            self.stats.attempts.append(attempt)
 
     def cancel(self, why: str = "the call was cancelled") -> None:
         self.stopped.settle(error=WorkCancelledError(why))
@@ -138,46 +139,46 @@ class Call:
         if self.stopped.done:
             self.stopped.result()
 
-    async def offload(self, lane: Lane, function: Callable[[], T]) -> T:
+    async def offload(self, pool: WorkerPool, function: Callable[[], T]) -> T:
         """For copies and conversions: the thread that resumed this call may be an event loop's."""
-        return await self.on_worker(lane, Job(lambda _threads: function(), self.options.priority))
+        return await self.on_worker(pool, Job(lambda _threads: function(), self.options.priority))
 
-    async def on_worker(self, lane: Lane, job: Job[T]) -> T:
-        """Run `job` on `lane`. A stop drops it from the queue, but waits for it once it runs."""
+    async def on_worker(self, pool: WorkerPool, job: Job[T]) -> T:
+        """Run `job` on `pool`. A stop drops it from the queue, but waits for it once it runs."""
 
         def drop() -> None:
-            if lane.withdraw(job):
+            if pool.withdraw(job):
                 job.settle(error=self.stopped.error)
 
         self.raise_if_stopped()
-        account = self.account
-        if account.arrival is None:
-            account.arrival = job.arrival
+        stats = self.stats
+        if stats.arrival is None:
+            stats.arrival = job.arrival
             if job.least and self.deadline < math.inf:
-                self.refuse_if_late(lane, lane.wait_for(job.priority, job.share, job.least), job.least)
+                self.refuse_if_late(pool, pool.wait_for(job.priority, job.share, job.least), job.least)
         elif not self._repeating:  # A loop that kept its place would never let anyone else in.
-            job.arrival = account.arrival
-        lane.submit(job, bounded=not account.admitted)
-        account.admitted = True
+            job.arrival = stats.arrival
+        pool.submit(job, bounded=not stats.admitted)
+        stats.admitted = True
         self.stopped.when_done(drop)
         try:
             return await job
         finally:
-            account.queued_time += job.left_queue_at - job.queued_at
-            if account.spans is not None:
-                account.note("queue", lane.name, job.queued_at, job.left_queue_at)
+            stats.queued_time += job.left_queue_at - job.queued_at
+            if stats.spans is not None:
+                stats.note("queue", pool.name, job.queued_at, job.left_queue_at)
             self.stopped.unsubscribe(drop)
 
-    def refuse_if_late(self, lane: Lane, wait: float, run: float) -> None:
+    def refuse_if_late(self, pool: WorkerPool, wait: float, run: float) -> None:
         """A call that need not wait is always tried, so that a stale estimate cannot refuse for good."""
         if not wait:
             return
         now = perf_counter()
-        margin = _OVERLOAD_MARGIN if now - lane.last_too_late < wait else _MARGIN
+        margin = _OVERLOAD_MARGIN if now - pool.last_too_late < wait else _MARGIN
         if now + margin * (wait + run) > self.deadline:
-            lane.last_too_late = now
-            lane.tally.refusals += 1
-            raise TooLate(f"{lane.name!r} is overloaded, and the call would take about {wait + run:.3g} s")
+            pool.last_too_late = now
+            pool.counters.refusals += 1
+            raise TooLate(f"{pool.name!r} is overloaded, and the call would take about {wait + run:.3g} s")
 
     def _clone(self) -> Call:
         clone = Call.__new__(Call)

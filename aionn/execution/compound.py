@@ -8,14 +8,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from aionn.errors import OutputInsufficientSizeError, WorkCancelledError
-from aionn.execution.attempt import OnDevice, Values
+from aionn.concurrency.signals import Fiber, Signal, ended
 from aionn.execution.call import Call
+from aionn.execution.runner import DeviceRunner, Values
 from aionn.execution.steps import ComputeStep
 from aionn.graph import Graph
 from aionn.planning import Plan
-from aionn.scheduling.lane import Lane
-from aionn.signals import Fiber, Signal, ended
+from aionn.scheduling.pool import WorkerPool
+from aionn.types.errors import OutputInsufficientSizeError, WorkCancelledError
 
 
 class StepRunner(Protocol):
@@ -52,7 +52,7 @@ class CompoundPlan:
     """`constants` are held once for all steps, and include the defaults of inputs that may be left out."""
 
     def __init__(
-        self, plan: Plan, graph: Graph, runners: Sequence[StepRunner], constants: Values, cpu: Lane
+        self, plan: Plan, graph: Graph, runners: Sequence[StepRunner], constants: Values, cpu: WorkerPool
     ) -> None:
         self.plan = plan
         self._runners = runners
@@ -76,14 +76,14 @@ class CompoundPlan:
             self._after.append({*step.after, latest.get(step.device, -1)} - {-1})
             latest[step.device] = index
         self._keeps_temporaries = any(
-            isinstance(runner, ComputeStep) and isinstance(runner.work, OnDevice) and runner.work.staying
+            isinstance(runner, ComputeStep) and isinstance(runner.work, DeviceRunner) and runner.work.staying
             for runner in runners
         )
         self._is_chain = all(index - 1 in after for index, after in enumerate(self._after) if index)
 
     async def run(self, call: Call, inputs: Values, targets: Mapping[str, Any]) -> Values:
         if self._keeps_temporaries:
-            call.has_residents = True
+            call.has_device_values = True
         given = self._absent | self._constants | inputs
         values = given.copy()
         finished: set[int] = set()

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aionn.errors import AionnError, BadDataError, ResultCode
-from aionn.execution.attempt import Values
 from aionn.execution.call import Call
 from aionn.execution.fallback import Runnable
+from aionn.execution.runner import Values
 from aionn.execution.runtime import Runtime
 from aionn.graph import Graph
-from aionn.tensors import Array, TensorSpec
+from aionn.types.codes import ResultCode
+from aionn.types.errors import AionnError, BadDataError
+from aionn.types.tensors import Array, TensorSpec
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -64,7 +65,7 @@ class ControlStep:
     async def run(
         self, call: Call, inputs: Values, targets: Mapping[str, Any], plan_inputs: Values
     ) -> Values:
-        inputs = await call.staged(self._runtime.cpu.lane, inputs)
+        inputs = await call.staged(self._runtime.cpu.pool, inputs)
         arguments = [inputs[name] if name else None for name in self._inputs]
         inner = call.within(call.label(self._index), repeating=True)
         try:
@@ -109,7 +110,7 @@ class ControlStep:
         if trip and not specs:
             return carried
         return await call.offload(
-            self._runtime.cpu.lane,
+            self._runtime.cpu.pool,
             lambda: [
                 *(carried if trip else copy.deepcopy(carried)),
                 *(self._stack([row[at] for row in rows], spec, 0) for at, spec in enumerate(specs)),
@@ -117,7 +118,7 @@ class ControlStep:
         )
 
     async def _scan(self, call: Call, arguments: list[Any], outer: Values) -> list[Any]:
-        body, settings, lane = self._bodies["body"], self._settings, self._runtime.cpu.lane
+        body, settings, pool = self._bodies["body"], self._settings, self._runtime.cpu.pool
         count = settings["num_scan_inputs"]
         state, sequences = arguments[:-count], arguments[-count:]
         backwards = settings.get("scan_input_directions") or settings.get("directions") or [0] * count
@@ -146,7 +147,7 @@ class ControlStep:
             columns = [[row[at] for row in rows][:: -1 if backwards[at] else 1] for at in range(len(specs))]
             return [*(state if rows else copy.deepcopy(state)), *map(self._stack, columns, specs, axes)]
 
-        return await call.offload(lane, gather)
+        return await call.offload(pool, gather)
 
     async def _batched_scan(self, call: Call, arguments: list[Any], outer: Values) -> list[Any]:
         """Before opset 9 every value has a batch axis, and shorter sequences give zeros at their end."""
@@ -171,7 +172,7 @@ class ControlStep:
             rows.append(results)
         specs = self._bodies["body"].output_specs()
         return await call.offload(
-            self._runtime.cpu.lane,
+            self._runtime.cpu.pool,
             lambda: [self._stack([row[at] for row in rows], spec, 0) for at, spec in enumerate(specs)],
         )
 

@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from aionn.concurrency.loops import TaskStarter
 from aionn.devices.contract import Program, RunContext
-from aionn.errors import AionnError, BadDataError, OpFailedError, ResultCode, as_aionn_error
-from aionn.execution.attempt import Task, Values
 from aionn.execution.call import Call
-from aionn.execution.promises import read_only
+from aionn.execution.output_checks import read_only
+from aionn.execution.runner import StepIO, Values
 from aionn.execution.runtime import OpenDevice
 from aionn.inputs import read_value
-from aionn.loops import TaskStarter
+from aionn.types.codes import ResultCode
+from aionn.types.errors import AionnError, BadDataError, OpFailedError, as_aionn_error
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -70,7 +71,7 @@ class CustomNode(Program):
 
 
 @dataclass(frozen=True, eq=False)
-class OnLoop:
+class AsyncOpRunner:
     """Attempts an async op. No worker is held while it waits."""
 
     device: OpenDevice
@@ -79,23 +80,23 @@ class OnLoop:
     index: int
     sizer: None = None
 
-    async def attempt(self, call: Call, task: Task) -> Values:
+    async def attempt(self, call: Call, task: StepIO) -> Values:
         call.raise_if_stopped()
-        call.account.admitted = True
-        inputs = await call.staged(self.device.lane, task.inputs)
+        call.stats.admitted = True
+        inputs = await call.staged(self.device.pool, task.inputs)
         began = perf_counter()
         code = ResultCode.NO_ERROR
         try:
             returned = await self.home.start(lambda: self.node.invoke(inputs), call.context, call.stopped)
-            return await call.offload(self.device.lane, lambda: self.node.results(returned))
+            return await call.offload(self.device.pool, lambda: self.node.results(returned))
         except Exception as failure:
             error = as_aionn_error(call.stopped.error or failure, self.node.what)
             code = error.code
             raise error from error.__cause__
         finally:
-            call.account.driver_time += perf_counter() - began
+            call.stats.driver_time += perf_counter() - began
             call.record(self.index, self.device.name, code)
-            call.account.note("run", self.device.name, began, perf_counter(), call.label(self.index), code)
+            call.stats.note("run", self.device.name, began, perf_counter(), call.label(self.index), code)
 
 
 def _plain(value: Any) -> Any:

@@ -7,13 +7,14 @@ from collections.abc import Awaitable, Callable, Mapping
 from time import perf_counter
 from typing import Any, Protocol
 
-from aionn import log
-from aionn.errors import AionnError, BadDataError, OpFailedError, ResultCode
-from aionn.execution.attempt import Values
+from aionn.concurrency.signals import Once, Signal, unless_stopped
+from aionn.execution.breaker import CircuitBreaker
 from aionn.execution.call import Call
-from aionn.execution.health import Health
 from aionn.execution.quarantine import Quarantine
-from aionn.signals import Once, Signal, unless_stopped
+from aionn.execution.runner import Values
+from aionn.telemetry import log
+from aionn.types.codes import ResultCode
+from aionn.types.errors import AionnError, BadDataError, OpFailedError
 
 
 class Runnable(Protocol):
@@ -28,7 +29,7 @@ class NeedsFullFallback(Exception):
         self.device = device
 
 
-class Detour(OpFailedError):
+class DeviceSkipped(OpFailedError):
     """The device was not even tried: it is resting, or cannot take these inputs."""
 
 
@@ -66,17 +67,17 @@ class Fallback:
         targets: Mapping[str, Any],
         cause: AionnError,
         where: tuple[int | None, str],
-        health: Health | None = None,
+        breaker: CircuitBreaker | None = None,
     ) -> Values:
         """`where` is the step, or None for the whole model, and the device that gave it up.
 
-        `health` is that device's, if it is to blame. It is not when the CPU refuses the data too.
+        `breaker` is that device's, if it is to blame. It is not when the CPU refuses the data too.
         """
         step, device = where
         now = perf_counter()
-        call.account.note("fallback", device, now, now, step, cause.code)
+        call.stats.note("fallback", device, now, now, step, cause.code)
         # Where no attempt failed, every call would repeat the same warning.
-        routine = isinstance(cause, Detour) and self._warned
+        routine = isinstance(cause, DeviceSkipped) and self._warned
         self._warned = True
         log.emit(
             logging.DEBUG if routine else logging.WARNING,
@@ -94,7 +95,7 @@ class Fallback:
         except BadDataError as refusal:
             cause.add_note(f"The CPU could not take over: {refusal}")
             raise cause from cause.__cause__
-        call.account.fell_back = True
+        call.stats.fell_back = True
         inner = call.within(step)
         # If the second child dies too, a third would fare no better.
         inner.may_fall_back &= not quarantined
@@ -102,8 +103,8 @@ class Fallback:
             return await plan.run(inner, inputs, targets)
         except AionnError as error:
             if error.code in (ResultCode.BAD_DATA, ResultCode.RESOURCE_EXHAUSTED_PERSISTENT):
-                health = None
+                breaker = None
             raise
         finally:
-            if health is not None:
-                health.failed()
+            if breaker is not None:
+                breaker.failed()

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from aionn.arguments import check_seconds
-from aionn.errors import BadDataError
-from aionn.scheduling.queue import Priority
-from aionn.tensors import Array
+from aionn.types.arguments import check_seconds
+from aionn.types.codes import Priority
+from aionn.types.errors import BadDataError
+from aionn.types.tensors import Array
 
 Scratch = dict[tuple[object, str], Array]
 """The buffers of temporaries that a burst keeps between its runs."""

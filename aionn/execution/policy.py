@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
-from aionn.errors import ResultCode
+from aionn.types.codes import ResultCode
 
 
 class Next(enum.Enum):

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from aionn.batching.queue import BatchKey
 from aionn.memory.files import MAPPED, file_of
-from aionn.scheduling.seating import Fit
 
 # About what the way to a worker and back costs.
 _TINY_SECONDS = 0.0002
@@ -43,7 +43,7 @@ class Profile:
     def __init__(self) -> None:
         self.elements = 0
         self.fastest = math.inf
-        self.fit: Fit | None = None
+        self.fit: BatchKey | None = None
         self.tiny = False
         self._tiny_runs = 0
 

@@ -8,16 +8,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from aionn import process
+from aionn.concurrency import process
+from aionn.concurrency.loops import TaskStarter
+from aionn.concurrency.signals import Fiber, Once, Signal, ended, settled
 from aionn.devices.contract import Device
 from aionn.devices.registry import make_device
-from aionn.errors import BadDataError, BadStateError, UnavailableDeviceError
-from aionn.execution.timeline import Finished
-from aionn.loops import TaskStarter
 from aionn.memory.tensor import Heap
 from aionn.scheduling.clock import Clock
-from aionn.scheduling.lane import Lane
-from aionn.signals import Fiber, Once, Signal, ended, settled
+from aionn.scheduling.pool import WorkerPool
+from aionn.telemetry.spans import Finished
+from aionn.types.errors import BadDataError, BadStateError, UnavailableDeviceError
 
 _BACKGROUND_WORKERS = 4
 
@@ -33,12 +33,12 @@ class OpenDevice:
 
     name: str
     driver: Device
-    lane: Lane
+    pool: WorkerPool
     heap: Heap
 
     def close(self) -> None:
-        self.lane.close()
-        self.lane.join()
+        self.pool.close()
+        self.pool.join()
         self.heap.close()
         with contextlib.suppress(Exception):  # One driver must not keep the others open.
             self.driver.close()
@@ -52,7 +52,7 @@ class CustomOp:
     home: TaskStarter | None
 
 
-class Tenant(Protocol):
+class Closable(Protocol):
     """What lives on an engine, and must end before its devices close."""
 
     def stop(self, why: str) -> None: ...
@@ -71,13 +71,13 @@ class Runtime:
         self.inline = inline
         self.clock = Clock()
         # Reading, preparing and closing happen here, so that they never hold up a device's runs.
-        self.background = Lane("background", _BACKGROUND_WORKERS)
+        self.background = WorkerPool("background", _BACKGROUND_WORKERS)
         # Takes over when a fence is signalled by a thread that is not ours, such as an event loop's.
-        self.relay = Lane("relay", 1)
+        self.relay = WorkerPool("relay", 1)
         self.refusal: str | None = None
         self.forked = False
         self._max_pending = max_pending
-        self.tenants: dict[Tenant, None] = {}
+        self.models: dict[Closable, None] = {}
         # What each open trace records with, and what writes it out.
         self.traces: dict[Callable[[Finished], None], Callable[[], Signal[None]]] = {}
         self.private_devices: set[OpenDevice] = set()
@@ -94,15 +94,15 @@ class Runtime:
         if self.refusal is not None:
             raise BadStateError(self.refusal)
 
-    def admit(self, tenant: Tenant) -> None:
-        self.tenants[tenant] = None
+    def admit(self, model: Closable) -> None:
+        self.models[model] = None
         # Listed first and checked second, while closing does the reverse: one of the two sees the other.
         if self.refusal is not None:
-            self.dismiss(tenant)
+            self.dismiss(model)
             self.check_usable()
 
-    def dismiss(self, tenant: Tenant) -> None:
-        self.tenants.pop(tenant, None)
+    def dismiss(self, model: Closable) -> None:
+        self.models.pop(model, None)
 
     def open(self, device: str | Device) -> Signal[OpenDevice]:
         """Start `device` once, however many ask. A failure is not remembered."""
@@ -122,15 +122,15 @@ class Runtime:
 
     def before_exit(self) -> Callable[[float], None]:
         self.refusal = "the interpreter is exiting"
-        for tenant in self.tenants.copy():
-            tenant.stop(self.refusal)
-        lanes = self._close_lanes()
+        for model in self.models.copy():
+            model.stop(self.refusal)
+        pools = self._close_pools()
 
         def wait(seconds: float) -> None:
             deadline = time.monotonic() + seconds
-            for lane in lanes:
+            for pool in pools:
                 # A terminated run on the CPU always ends, with its current kernel.
-                lane.join(None if lane is self.cpu.lane else max(0.0, deadline - time.monotonic()))
+                pool.join(None if pool is self.cpu.pool else max(0.0, deadline - time.monotonic()))
 
         return wait
 
@@ -146,7 +146,10 @@ class Runtime:
         except Exception as error:
             raise UnavailableDeviceError(f"device {name!r} cannot start: {error}") from error
         return OpenDevice(
-            name, driver, Lane(name, driver.workers, self._max_pending), Heap(name, self.background.call)
+            name,
+            driver,
+            WorkerPool(name, driver.workers, self._max_pending),
+            Heap(name, self.background.call),
         )
 
     def open_devices(self) -> list[OpenDevice]:
@@ -154,25 +157,25 @@ class Runtime:
         others = [opening.result() for opening in openings if opening and opening.done and not opening.error]
         return [self.cpu, self.reference, *others]
 
-    def _close_lanes(self) -> list[Lane]:
-        lanes = [
+    def _close_pools(self) -> list[WorkerPool]:
+        pools = [
             self.background,
             self.relay,
-            *(d.lane for d in (*self.open_devices(), *self.private_devices.copy())),
+            *(d.pool for d in (*self.open_devices(), *self.private_devices.copy())),
         ]
-        for lane in lanes:
-            lane.close()
-        return lanes
+        for pool in pools:
+            pool.close()
+        return pools
 
     def _start_closing(self) -> Signal[None]:
         closed: Signal[None] = Signal()
-        emptied = Fiber(self._close_tenants())
+        emptied = Fiber(self._close_models())
         # A thread of its own, because it joins all the others.
         emptied.when_done(lambda: process.start_thread("aionn-close", lambda: self._shut_down(closed)))
         return closed
 
-    async def _close_tenants(self) -> None:
-        for closing in [tenant.close("the engine was closed") for tenant in self.tenants.copy()]:
+    async def _close_models(self) -> None:
+        for closing in [model.close("the engine was closed") for model in self.models.copy()]:
             await ended(closing)
         for finish in self.traces.copy().values():
             await ended(finish())
@@ -181,8 +184,8 @@ class Runtime:
         try:
             self.background.close()
             self.background.join()
-            for lane in self._close_lanes():
-                lane.join()
+            for pool in self._close_pools():
+                pool.join()
             for device in self.open_devices():
                 device.close()
             self.clock.close()

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from aionn.errors import over_memory_limit
 from aionn.execution.options import Scratch
 from aionn.graph import ShapeFormula
-from aionn.tensors import Array, Shape, TensorSpec
+from aionn.types.errors import over_memory_limit
+from aionn.types.tensors import Array, Shape, TensorSpec
 
 
 class Sizer:

@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from aionn.errors import AionnError, OpFailedError, OutputInsufficientSizeError, ResultCode
-from aionn.execution.attempt import Task, Values
 from aionn.execution.bindings import too_small
+from aionn.execution.breaker import CircuitBreaker
 from aionn.execution.call import Call, TooLate
-from aionn.execution.fallback import Detour, Fallback, NeedsFullFallback
-from aionn.execution.health import Health
+from aionn.execution.fallback import DeviceSkipped, Fallback, NeedsFullFallback
 from aionn.execution.policy import Next, Situation, decide
+from aionn.execution.runner import StepIO, Values
 from aionn.execution.runtime import OpenDevice
 from aionn.execution.sizing import Sizer, outgrown_targets
-from aionn.scheduling.lane import QueueFull
+from aionn.scheduling.pool import QueueFull
+from aionn.types.codes import ResultCode
+from aionn.types.errors import AionnError, OpFailedError, OutputInsufficientSizeError
 
 
 class Attempter(Protocol):
@@ -27,18 +28,18 @@ class Attempter(Protocol):
     @property
     def sizer(self) -> Sizer | None: ...
 
-    async def attempt(self, call: Call, task: Task) -> Values: ...
+    async def attempt(self, call: Call, task: StepIO) -> Values: ...
 
 
 class ComputeStep:
     """`fallback` runs the step's graph on the CPU. A step that is there already has none."""
 
     def __init__(
-        self, work: Attempter, fallback: Fallback | None, health: Health, *, whole_model: bool
+        self, work: Attempter, fallback: Fallback | None, breaker: CircuitBreaker, *, whole_model: bool
     ) -> None:
         self.work = work
         self._fallback = fallback
-        self._health = health
+        self._breaker = breaker
         self._whole_model = whole_model
         self._takes_empty = work.device.driver.takes_empty_tensors
 
@@ -48,14 +49,14 @@ class ComputeStep:
         work, sizer = self.work, self.work.sizer
         fallback = self._fallback if call.may_fall_back else None
         if not self._takes_empty and any(getattr(value, "size", 1) == 0 for value in inputs.values()):
-            refusal = Detour(f"device {work.device.name!r} takes no empty tensors")
+            refusal = DeviceSkipped(f"device {work.device.name!r} takes no empty tensors")
             if fallback is None:
                 raise refusal
             return await fallback.run(call, inputs, targets, refusal, self._leave(call))
-        if fallback is not None and not self._health.may_try():
-            rest = Detour(f"device {work.device.name!r} is resting after repeated failures")
+        if fallback is not None and not self._breaker.may_try():
+            rest = DeviceSkipped(f"device {work.device.name!r} is resting after repeated failures")
             return await fallback.run(call, inputs, targets, rest, self._leave(call))
-        task = Task(inputs, targets)
+        task = StepIO(inputs, targets)
         if sizer is not None:
             task.expected = sizer.expected(plan_inputs)
             if work.device.driver.needs_buffers:
@@ -72,20 +73,20 @@ class ComputeStep:
                     continue
                 if fallback is None:
                     raise NeedsFullFallback(error, work.device.name) from None
-                results = await fallback.run(call, inputs, targets, error, self._leave(call), self._health)
+                results = await fallback.run(call, inputs, targets, error, self._leave(call), self._breaker)
                 error.__cause__ = None  # The driver's frames lead to that job too.
                 return results
             if sizer is not None:
                 sizer.remember(task.sizes, task.expected)
-            self._health.succeeded()
+            self._breaker.succeeded()
             return results
 
     def _leave(self, call: Call) -> tuple[int | None, str]:
         """Count a fallback, and say where it comes from."""
-        self.work.device.lane.tally.fallbacks += 1
+        self.work.device.pool.counters.fallbacks += 1
         return None if self._whole_model else call.label(self.work.index), self.work.device.name
 
-    def _judge(self, call: Call, task: Task, error: AionnError) -> Next:
+    def _judge(self, call: Call, task: StepIO, error: AionnError) -> Next:
         """Raise if the step has failed for good."""
         device, sizer = self.work.device, self.work.sizer
         reported = error.shapes if isinstance(error, OutputInsufficientSizeError) else None

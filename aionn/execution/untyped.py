@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from aionn.errors import OpFailedError
-from aionn.execution.attempt import Values
 from aionn.execution.call import Call
 from aionn.execution.fallback import Deferred
-from aionn.tensors import TensorSpec
+from aionn.execution.runner import Values
+from aionn.types.errors import OpFailedError
+from aionn.types.tensors import TensorSpec
 
 
 def is_untyped(spec: TensorSpec) -> bool:

@@ -9,7 +9,6 @@ from types import MappingProxyType
 import onnx_ir as ir
 from onnx import TensorProto
 
-from aionn.errors import BadDataError
 from aionn.graph.constants import load_array
 from aionn.graph.cut import Cutter
 from aionn.graph.flat import FlatGraph, identity
@@ -20,7 +19,8 @@ from aionn.graph.model import Graph
 from aionn.graph.specs import spec_of
 from aionn.graph.view import View
 from aionn.graph.weights import Blobs, tensor_bytes
-from aionn.tensors import Array, TensorSpec
+from aionn.types.errors import BadDataError
+from aionn.types.tensors import Array, TensorSpec
 
 
 def analyse(

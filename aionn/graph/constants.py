@@ -7,11 +7,11 @@ import math
 import numpy as np
 from onnx import AttributeProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
-from aionn.errors import BadDataError
 from aionn.graph.specs import numpy_dtype
 from aionn.graph.storage import Blob, blocks, store
 from aionn.graph.weights import LARGE_TENSOR, RAW_DATA, Blobs, fill, is_stub, locate, point_at
-from aionn.tensors import Array
+from aionn.types.errors import BadDataError
+from aionn.types.tensors import Array
 
 _LITERAL_TYPES = {
     "value_float": TensorProto.FLOAT,

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from onnx import AttributeProto, ModelProto, NodeProto, TensorProto
 
 from aionn.graph.opsets import plain_domain
-from aionn.tensors import TensorSpec
+from aionn.types.tensors import TensorSpec
 
 _SHAPES_DECIDE = """
 Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization BitShift

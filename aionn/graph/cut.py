@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from onnx import FunctionProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
-from aionn.errors import OpFailedError
 from aionn.graph.flat import FlatGraph, FlatModel, FlatNode, with_nested
 from aionn.graph.functions import FunctionKey, callee_key
 from aionn.graph.model import Graph
@@ -16,7 +15,8 @@ from aionn.graph.opsets import means_the_same, plain_domain, schema_of, versions
 from aionn.graph.settings import SessionSettings
 from aionn.graph.specs import OVERRIDABLE_SINCE, element_type, type_of, without_shape
 from aionn.graph.weights import Blobs, is_stub
-from aionn.tensors import TensorSpec
+from aionn.types.errors import OpFailedError
+from aionn.types.tensors import TensorSpec
 
 # Later IR versions added only element types and what pieces leave out, and runtimes lag behind them.
 _PLAIN_IR_VERSION = 10

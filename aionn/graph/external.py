@@ -9,10 +9,10 @@ from pathlib import Path, PureWindowsPath
 
 from onnx import TensorProto
 
-from aionn.errors import BadDataError, BadStateError
 from aionn.graph.diagnosis import LFS_ADVICE, LFS_POINTER
 from aionn.graph.storage import Blob, Span, pin_descriptor
 from aionn.graph.weights import LARGE_TENSOR, OWN_BLOB, external_entries, fill, point_at, tensor_bytes
+from aionn.types.errors import BadDataError, BadStateError
 
 # huggingface_hub puts this file in a store that the repositories of one cache share.
 _SHARED_BLOBS_MARKER = ".huggingface-shared-blobs"

@@ -19,7 +19,6 @@ from onnx import (
     ValueInfoProto,
 )
 
-from aionn.errors import BadDataError
 from aionn.graph.constants import densify, literal_tensor
 from aionn.graph.flat import FlatGraph, FlatModel, FlatNode, identity
 from aionn.graph.functions import FunctionKey, callee_key, function_key
@@ -27,7 +26,8 @@ from aionn.graph.nesting import GRAPH_ATTRIBUTES, check_depth, graphs_in, nodes_
 from aionn.graph.opsets import means_the_same, plain_domain, versions
 from aionn.graph.specs import OVERRIDABLE_SINCE, numpy_dtype, spec_of, type_of, without_shape
 from aionn.graph.weights import Blobs
-from aionn.tensors import TensorSpec
+from aionn.types.errors import BadDataError
+from aionn.types.tensors import TensorSpec
 
 # For the Identity nodes that we add to a model that uses no standard op itself.
 _FALLBACK_OPSET = 21

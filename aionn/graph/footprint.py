@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 from onnx import TensorProto, numpy_helper
 
 from aionn import graph as graphs
-from aionn.errors import over_memory_limit
 from aionn.graph.formula import ShapeFormula
 from aionn.graph.model import Graph
 from aionn.graph.nesting import contents_of
 from aionn.graph.weights import is_stub
-from aionn.tensors import Shape
+from aionn.types.errors import over_memory_limit
+from aionn.types.tensors import Shape
 
 # These write no new tensor.
 _VIEWS = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from aionn.tensors import Shape
+from aionn.types.tensors import Shape
 
 # One term of a formula: ("number", n), ("input", name, axis, default size) or (operation, *earlier terms).
 Term: TypeAlias = tuple[Any, ...]

@@ -8,10 +8,10 @@ from pathlib import Path
 import onnx_ir as ir
 from onnx import ModelProto
 
-from aionn.errors import BadDataError
 from aionn.graph.external import WeightFiles
 from aionn.graph.storage import Blob, Chunk, store
 from aionn.graph.weights import LARGE_TENSOR, OWN_BLOB
+from aionn.types.errors import BadDataError
 
 
 def split_model(model: ir.Model, name: str) -> tuple[ModelProto, Blob]:

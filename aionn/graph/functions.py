@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeAlias
 
 from onnx import FunctionProto, ModelProto, NodeProto
 
-from aionn.errors import BadDataError
 from aionn.graph.nesting import check_depth, subgraphs
+from aionn.types.errors import BadDataError
 
 MAX_CALL_DEPTH = 100
 MAX_INLINED_NODES = 10_000_000

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import unquote
 
-from aionn.errors import AionnError, BadDataError, OpFailedError
 from aionn.graph.reading import weight_files_of
+from aionn.types.errors import AionnError, BadDataError, OpFailedError
 
 Progress: TypeAlias = Callable[[int, int | None], None]
 

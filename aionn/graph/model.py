@@ -9,7 +9,6 @@ from types import MappingProxyType
 
 from onnx import ModelProto
 
-from aionn.errors import BadStateError
 from aionn.graph.cost import has_fixed_cost
 from aionn.graph.nesting import Contents, contents_of
 from aionn.graph.settings import SessionSettings
@@ -17,7 +16,8 @@ from aionn.graph.specs import input_specs, output_specs
 from aionn.graph.storage import Blob, FileBlob, MemoryBlob
 from aionn.graph.weights import OWN_BLOB, Blobs, fill, is_stub, tensor_bytes
 from aionn.graph.writing import PROTOBUF_LIMIT, written_out
-from aionn.tensors import TensorSpec
+from aionn.types.errors import BadStateError
+from aionn.types.tensors import TensorSpec
 
 
 class Graph:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
-from aionn.errors import BadDataError
+from aionn.types.errors import BadDataError
 
 if TYPE_CHECKING:
     import onnx_ir as ir

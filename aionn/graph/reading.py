@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, TypeAlias, Union
 from google.protobuf.message import DecodeError, EncodeError
 from onnx import ModelProto
 
-from aionn.errors import BadDataError
 from aionn.graph import diagnosis
 from aionn.graph.external import WeightFiles, checked_location
 from aionn.graph.functions import check_functions
@@ -20,6 +19,7 @@ from aionn.graph.storage import Blob, pin_file, store
 from aionn.graph.weights import OWN_BLOB, external_entries, is_stub
 from aionn.graph.wire import parse_skeleton
 from aionn.graph.writing import stream_model
+from aionn.types.errors import BadDataError
 
 if TYPE_CHECKING:
     import onnx_ir

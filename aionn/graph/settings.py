@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from aionn.errors import BadDataError
+from aionn.types.errors import BadDataError
 
 LEVEL_KEY = "graph_optimization_level"
 _LEVELS = {"disable": 0, "basic": 1, "extended": 2, "layout": 3, "all": 99}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, TensorProto, TypeProto, helper
 
-from aionn.tensors import Dimension, TensorSpec
+from aionn.types.tensors import Dimension, TensorSpec
 
 # Before this IR version every initializer had to be listed as an input, so being listed meant nothing.
 OVERRIDABLE_SINCE = 4

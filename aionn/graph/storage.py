@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Protocol, TypeAlias
 
-from aionn.errors import BadDataError, BadStateError
+from aionn.types.errors import BadDataError, BadStateError
 
 # A runtime holds the GIL while it parses bytes but not a file, so only small models stay in memory.
 MEMORY_LIMIT = 1 << 20

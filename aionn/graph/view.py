@@ -10,7 +10,7 @@ from onnx import AttributeProto, TensorProto
 from aionn.graph.flat import FlatGraph, FlatNode
 from aionn.graph.specs import element_type
 from aionn.graph.weights import is_stub
-from aionn.tensors import Array, TensorSpec
+from aionn.types.tensors import Array, TensorSpec
 
 
 class View:

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import shutil
 import tempfile
-import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
-from aionn import machine
+from aionn.concurrency import machine
+from aionn.concurrency.process import scratch_prefix, start_thread
 from aionn.graph.nesting import HEAVY_ATTRIBUTES, check_depth, contents_of, nodes_of
 from aionn.graph.storage import Chunk, FileBlob, MemoryBlob, Span, store, write_all
 from aionn.graph.weights import (
@@ -29,7 +28,6 @@ from aionn.graph.weights import (
     tensor_bytes,
     unmark,
 )
-from aionn.process import scratch_prefix, start_thread
 
 PROTOBUF_LIMIT = 2**31 - 2**20
 _CARRIERS = {"GraphProto", "FunctionProto", "NodeProto", "AttributeProto", "TensorProto", "SparseTensorProto"}
@@ -193,14 +191,4 @@ def _scratch_folder() -> Iterator[Path]:
         yield Path(folder)
     finally:
         if os.getpid() == owner:  # a forked child unwinds its copy of this frame too
-            _remove_soon(folder)
-
-
-def _remove_soon(folder: str) -> None:
-    """Freeing the pages of large files takes a twentieth of a load, which need not wait for it."""
-    remove = functools.partial(shutil.rmtree, folder, ignore_errors=True)
-    try:
-        # Not a daemon, so that exit waits for it.
-        threading.Thread(target=remove, name="aionn-clean", daemon=False).start()
-    except RuntimeError:
-        remove()
+            shutil.rmtree(folder, ignore_errors=True)

@@ -15,7 +15,7 @@ from aionn.inputs.describe import UnfitError, show_type
 from aionn.inputs.foreign import declared_shape, is_array_like, to_array
 from aionn.inputs.frames import TableLibrary, table_library
 from aionn.inputs.scalars import SCALAR_TYPES, missing_entry, read_scalars
-from aionn.tensors import Array, Shape, shape_text
+from aionn.types.tensors import Array, Shape, shape_text
 
 ROW_TYPES = (list, tuple, range, deque)
 

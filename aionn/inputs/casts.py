@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from aionn.inputs.describe import UnfitError, show
-from aionn.tensors import Array
+from aionn.types.tensors import Array
 
 DType: TypeAlias = np.dtype[Any]
 Family: TypeAlias = Literal["integer", "float", "complex", "string", "object", "other"]

@@ -14,7 +14,7 @@ from aionn.inputs.casts import DType, cast_numbers, family
 from aionn.inputs.describe import UnfitError, show
 from aionn.inputs.foreign import to_array
 from aionn.inputs.frames import PANDAS, TableLibrary
-from aionn.tensors import Array, Shape
+from aionn.types.tensors import Array, Shape
 
 # Rows for one call into the table's library, which may hold the GIL while it makes an object of each cell.
 _ROWS_AT_ONCE = 1 << 14

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from aionn.tensors import dtype_name, shape_text
+from aionn.types.tensors import dtype_name, shape_text
 
 _MOST_SHOWN = 20
 _BRIEF = reprlib.Repr()

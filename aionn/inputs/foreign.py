@@ -10,7 +10,7 @@ import numpy as np
 
 from aionn.inputs.describe import UnfitError, show_type
 from aionn.inputs.scalars import missing_entry
-from aionn.tensors import Array, Shape
+from aionn.types.tensors import Array, Shape
 
 
 def is_array_like(value: object) -> bool:

@@ -6,9 +6,9 @@ import difflib
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from aionn.errors import BadDataError
 from aionn.inputs.describe import show, show_type
-from aionn.tensors import TensorSpec
+from aionn.types.errors import BadDataError
+from aionn.types.tensors import TensorSpec
 
 _MOST_LISTED = 20
 _OPTIONS_OF_RUN = ("timeout", "priority", "loop_timeout")

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from aionn.errors import BadDataError, OutOfMemoryError
-from aionn.tensors import TensorSpec, is_integer
+from aionn.types.errors import BadDataError, OutOfMemoryError
+from aionn.types.tensors import TensorSpec, is_integer
 
 _LENGTH = 16
 _IMAGE_SIDE = 224

@@ -13,7 +13,7 @@ import numpy as np
 
 from aionn.inputs.casts import DType, cast_numbers, check_range, family, not_representable, not_whole
 from aionn.inputs.describe import UnfitError, show, show_type
-from aionn.tensors import Array
+from aionn.types.tensors import Array
 
 SCALAR_TYPES = (int, float, str, bytes, bytearray, np.generic, numbers.Number, type(None))
 

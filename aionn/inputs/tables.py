@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
-from aionn.errors import BadDataError
 from aionn.inputs.columns import Columns
 from aionn.inputs.describe import show, show_all
 from aionn.inputs.frames import PANDAS, column_library, is_table, table_library
 from aionn.inputs.names import name_arguments, nearest_hint
-from aionn.tensors import TensorSpec
+from aionn.types.errors import BadDataError
+from aionn.types.tensors import TensorSpec
 
 _MOST_ORDERS = 1024
 

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from aionn.errors import BadDataError
 from aionn.inputs.arrays import ROW_TYPES, check_row_lengths, first_entry, not_a_tensor, read_tensor
 from aionn.inputs.casts import DType, check_cast
 from aionn.inputs.columns import Columns, read_column
@@ -20,7 +19,8 @@ from aionn.inputs.describe import UnfitError, show, show_type
 from aionn.inputs.foreign import declared_shape, is_array_like
 from aionn.inputs.frames import column_library, table_library
 from aionn.inputs.scalars import SCALAR_TYPES
-from aionn.tensors import Array, Shape, TensorSpec, shape_fits, shape_text
+from aionn.types.errors import BadDataError
+from aionn.types.tensors import Array, Shape, TensorSpec, shape_fits, shape_text
 
 T = TypeVar("T")
 

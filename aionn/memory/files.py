@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from aionn.errors import AionnError, BadDataError, OpFailedError, OutOfMemoryError, UnmappableError
-from aionn.tensors import Array
+from aionn.types.errors import AionnError, BadDataError, OpFailedError, OutOfMemoryError, UnmappableError
+from aionn.types.tensors import Array
 
 # A view with holes is read with them, this much at a time.
 _SPAN_BYTES = 1 << 20

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from aionn.errors import BadDataError
-from aionn.tensors import Array, Shape, shape_text
+from aionn.types.errors import BadDataError
+from aionn.types.tensors import Array, Shape, shape_text
 
 _start, _end = attrgetter("start"), attrgetter("end")
 _FIRST_SWEEP = 64
@@ -50,8 +50,8 @@ class _Gap:
             return array.shape == self.room and (start, end) == (self.start, self.end)
         if array.flags.forc:
             return True
-        layout = {"data": (self.start, True), "shape": (self.end - self.start,), "typestr": "|u1"}
-        return bool(np.shares_memory(array, np.asarray(SimpleNamespace(__array_interface__=layout))))
+        collator = {"data": (self.start, True), "shape": (self.end - self.start,), "typestr": "|u1"}
+        return bool(np.shares_memory(array, np.asarray(SimpleNamespace(__array_interface__=collator))))
 
 
 class Gaps:

@@ -13,11 +13,11 @@ from typing import Any, NoReturn, Self
 import numpy as np
 import numpy.typing as npt
 
-from aionn.errors import BadDataError, BadStateError, UnmappableError
 from aionn.memory.files import file_of, map_file
 from aionn.memory.segment import Segment
-from aionn.memory.tensor import Resident
-from aionn.tensors import Array, Shape, TensorSpec, dtype_name, shape_text
+from aionn.memory.tensor import DeviceValue
+from aionn.types.errors import BadDataError, BadStateError, UnmappableError
+from aionn.types.tensors import Array, Shape, TensorSpec, dtype_name, shape_text
 
 
 class Allocation:
@@ -25,15 +25,15 @@ class Allocation:
 
     __slots__ = ("content", "declared", "initialized", "roles")
 
-    def __init__(self, content: Array | Resident, roles: Sequence[TensorSpec]) -> None:
+    def __init__(self, content: Array | DeviceValue, roles: Sequence[TensorSpec]) -> None:
         self.content = content
-        self.declared = content.declared if isinstance(content, Resident) else content.shape
+        self.declared = content.declared if isinstance(content, DeviceValue) else content.shape
         self.roles = roles
         self.initialized = False
 
-    def lend(self) -> Array | Resident:
+    def lend(self) -> Array | DeviceValue:
         """Its content, for one who holds this too. A stand-in left in a traceback keeps no device memory."""
-        return copy.copy(self.content) if isinstance(self.content, Resident) else self.content
+        return copy.copy(self.content) if isinstance(self.content, DeviceValue) else self.content
 
 
 def shared_bytes(nbytes: int) -> Array:
@@ -57,7 +57,7 @@ class Memory:
             raise BadDataError("make a Memory with Memory.shared, Memory.from_file or Engine.allocate")
         self._held: Array | Allocation | None = held
         content = held.content if isinstance(held, Allocation) else held
-        self._heap = content.heap if isinstance(content, Resident) else None
+        self._heap = content.heap if isinstance(content, DeviceValue) else None
 
     @classmethod
     def shared(cls, nbytes: int) -> Self:
@@ -119,7 +119,7 @@ class Memory:
         """A view of its bytes from `offset` on. This is how plain bytes become an input or an output."""
         held = self._open()
         content = held.content if isinstance(held, Allocation) else held
-        if isinstance(content, Resident):
+        if isinstance(content, DeviceValue):
             raise UnmappableError(
                 f"this memory is on device {self.device!r}, so the host has no view of it. Use aionn.copy."
             )

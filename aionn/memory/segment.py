@@ -12,9 +12,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from aionn import machine
-from aionn.errors import BadStateError, OutOfMemoryError, UnmappableError
-from aionn.tensors import Array
+from aionn.concurrency import machine
+from aionn.types.errors import BadStateError, OutOfMemoryError, UnmappableError
+from aionn.types.tensors import Array
 
 # Asking the system how much is free takes longer than allocating less than this.
 _WORTH_ASKING = 16 << 20

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from aionn.errors import BadStateError
-from aionn.signals import Signal
-from aionn.tensors import Array, Shape
+from aionn.concurrency.signals import Signal
+from aionn.types.errors import BadStateError
+from aionn.types.tensors import Array, Shape
 
 
 class DeviceTensor(abc.ABC):
@@ -57,11 +57,11 @@ class Heap:
         self._users = 0
         self._user_left = threading.Condition()
 
-    def adopt(self, tensor: DeviceTensor, declared: tuple[int | None, ...] | None) -> Resident:
+    def adopt(self, tensor: DeviceTensor, declared: tuple[int | None, ...] | None) -> DeviceValue:
         self._tensors[id(tensor)] = tensor
-        resident = Resident(self, tensor, declared)
-        weakref.finalize(resident, self._free_soon, tensor).atexit = False
-        return resident
+        value = DeviceValue(self, tensor, declared)
+        weakref.finalize(value, self._free_soon, tensor).atexit = False
+        return value
 
     @property
     def usable(self) -> bool:
@@ -109,7 +109,7 @@ class Heap:
                 tensor.close()
 
 
-class Resident:
+class DeviceValue:
     """A device tensor on its way through a plan. It is freed with the one that `Heap.adopt` made."""
 
     __slots__ = ("__weakref__", "declared", "free_form", "heap", "tensor")
@@ -136,4 +136,4 @@ class Resident:
 
 def on_host(value: Any) -> Any:
     """Blocks, if `value` is on a device."""
-    return value.tensor.read() if type(value) is Resident else value
+    return value.tensor.read() if type(value) is DeviceValue else value

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from aionn.graph.nesting import bodies_of
-from aionn.tensors import TensorSpec
+from aionn.types.tensors import TensorSpec
 
 if TYPE_CHECKING:
     import onnx_ir as ir

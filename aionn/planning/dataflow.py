@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from aionn.errors import OpFailedError
+from aionn.types.errors import OpFailedError
 
 if TYPE_CHECKING:
     from aionn.graph import Analysis

@@ -6,14 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from aionn.errors import BadDataError
 from aionn.planning.candidates import Candidate, Support
 from aionn.planning.costs import spec_bytes
+from aionn.planning.data import PlacedNode, Step, Temporary
 from aionn.planning.dataflow import Boundary, Dataflow
 from aionn.planning.grouping import Groups, group
 from aionn.planning.placing import Choice, Placer
-from aionn.planning.plan import PlacedNode, Plan, Step, Temporary
+from aionn.planning.plan import Plan
 from aionn.planning.words import counted, listed, shorten
+from aionn.types.errors import BadDataError
 
 if TYPE_CHECKING:
     import onnx_ir as ir

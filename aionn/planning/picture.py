@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from html import escape
-from typing import TYPE_CHECKING
 
+from aionn.planning.data import PlanData, Step, Temporary
 from aionn.planning.text import headline, step_title
 from aionn.planning.words import counted, shorten, tally
-
-if TYPE_CHECKING:
-    from aionn.planning.plan import Plan, Step, Temporary
 
 _FILLS = ("#cfe3f7", "#fbdcb8", "#cdebcf", "#e6d5f2", "#f8d0d4", "#f5efb5", "#c5ebea", "#e2e2e2")
 _INK = "#222222"
@@ -30,12 +27,12 @@ _REASONS = 3
 _LABELS = 3
 
 
-def draw(plan: Plan) -> str:
+def draw(plan: PlanData) -> str:
     return _Picture(plan).svg()
 
 
 class _Picture:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: PlanData) -> None:
         self._plan = plan
         self._shapes: list[str] = []
         self._fills: dict[str, str] = {}
@@ -60,7 +57,7 @@ class _Picture:
             + "\n</svg>\n"
         )
 
-    def _column(self, plan: Plan, left: int, top: int) -> int:
+    def _column(self, plan: PlanData, left: int, top: int) -> int:
         """Draw `plan`, and give the bottom of it."""
         count = min(len(plan.steps), self._steps_left)
         self._steps_left -= count

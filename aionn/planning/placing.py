@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from aionn.graph.nesting import bodies_of, with_bodies
 from aionn.planning.candidates import Support
 from aionn.planning.costs import cpu_seconds
-from aionn.planning.plan import StepKind
+from aionn.planning.data import StepKind
 
 if TYPE_CHECKING:
     import onnx_ir as ir

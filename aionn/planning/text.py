@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
+from aionn.planning.data import PlacedNode, PlanData, Step, Temporary
 from aionn.planning.words import counted, listed, shorten, tally
-
-if TYPE_CHECKING:
-    from aionn.planning.plan import PlacedNode, Plan, Step, Temporary
 
 _STEPS = 40
 _OPS = 8
@@ -16,11 +13,11 @@ _NAMES = 3
 _VALUES = 6
 
 
-def describe(plan: Plan) -> str:
+def describe(plan: PlanData) -> str:
     return "\n".join(_plan_lines(plan, _STEPS))
 
 
-def headline(plan: Plan) -> str:
+def headline(plan: PlanData) -> str:
     nodes = counted(sum(len(step.nodes) for step in plan.steps), "node")
     if plan.simple:
         return f"simple plan: {nodes}"
@@ -32,7 +29,7 @@ def step_title(index: int, step: Step) -> str:
     return f"step {index} on {shorten(step.device)}" + ("" if step.kind == "device" else f" ({step.kind})")
 
 
-def _plan_lines(plan: Plan, limit: int) -> Iterator[str]:
+def _plan_lines(plan: PlanData, limit: int) -> Iterator[str]:
     yield headline(plan)
     made: dict[int, list[Temporary]] = {}
     for temporary in plan.temporaries:

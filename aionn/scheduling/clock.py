@@ -9,8 +9,8 @@ import threading
 from collections.abc import Callable
 from time import perf_counter
 
-from aionn.process import start_thread
-from aionn.scheduling.lane import IDLE_SECONDS
+from aionn.concurrency.process import start_thread
+from aionn.scheduling.pool import IDLE_SECONDS
 
 Timer = int
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import enum
 import heapq
 import itertools
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any, TypeVar
 
-from aionn.signals import Signal
+from aionn.concurrency.signals import Signal
+from aionn.types.codes import Priority
 
 T = TypeVar("T")
 
@@ -24,14 +24,6 @@ _FAIR_SECONDS = 0.005
 _serial = itertools.count()
 
 
-class Priority(enum.IntEnum):
-    """How urgent a call is. A device serves higher priority first."""
-
-    LOW = 0
-    MEDIUM = 1
-    HIGH = 2
-
-
 class Share:
     """One model's use of one device."""
 
@@ -42,7 +34,7 @@ class Share:
         self.queued = self.preemptions = 0
 
 
-CHORES = Share()
+BACKGROUND = Share()
 """For copies and other work that is not a model's run."""
 
 
@@ -69,7 +61,7 @@ class Job(Signal[T]):
     )
 
     def __init__(
-        self, work: Callable[[int], T], priority: Priority = Priority.MEDIUM, share: Share = CHORES
+        self, work: Callable[[int], T], priority: Priority = Priority.MEDIUM, share: Share = BACKGROUND
     ) -> None:
         super().__init__()
         self.work = work
@@ -129,7 +121,7 @@ class JobQueue:
         if line is None:
             line = lines[share] = _Line(share)
             # Time that a model spent away earns it no credit.
-            if share.served < self._least_served and share is not CHORES:
+            if share.served < self._least_served and share is not BACKGROUND:
                 share.served = self._least_served
         job.entry = entry = [job.arrival, next(_serial), job]
         heapq.heappush(line.heap, entry)
@@ -191,9 +183,9 @@ class JobQueue:
             neediest = first
         else:
             first = min(level.lines.values(), key=_Line.head)
-            models = [line for line in level.lines.values() if line.share is not CHORES]
+            models = [line for line in level.lines.values() if line.share is not BACKGROUND]
             neediest = min(models, key=lambda line: line.share.served)
-        if neediest.share is not CHORES:
+        if neediest.share is not BACKGROUND:
             self._least_served = neediest.share.served
         crowds_out = first.size >= _CROWD and first.share.served > neediest.share.served + _FAIR_SECONDS
-        return neediest if crowds_out and first.share is not CHORES else first
+        return neediest if crowds_out and first.share is not BACKGROUND else first

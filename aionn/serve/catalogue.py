@@ -9,11 +9,13 @@ from typing import Any
 
 import anyio
 
-from aionn import AionnError, BadDataError, CompiledModel, log, loops
+from aionn import AionnError, BadDataError, CompiledModel
+from aionn.concurrency import loops
+from aionn.concurrency.signals import Signal
 from aionn.serve.datatypes import can_be_sent
 from aionn.serve.failures import HttpError, quoted
 from aionn.serve.response import opening
-from aionn.signals import Signal
+from aionn.telemetry import log
 
 # A probe waits this long for a warm-up, and stays within the second that probes usually get.
 _PROBE_SECONDS = 0.5

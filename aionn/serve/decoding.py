@@ -16,7 +16,7 @@ from aionn.serve.datatypes import DTYPES
 from aionn.serve.documents import LongArray
 from aionn.serve.failures import quoted
 from aionn.serve.pacing import STEP_BYTES, STEP_ITEMS, Steps
-from aionn.tensors import Array
+from aionn.types.tensors import Array
 
 _STRUCT_CODES = dict(
     zip(

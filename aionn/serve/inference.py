@@ -11,8 +11,7 @@ from time import perf_counter
 import anyio.lowlevel
 from starlette.types import Receive, Scope, Send
 
-from aionn import AionnError, log
-from aionn.errors import as_aionn_error
+from aionn import AionnError
 from aionn.serve.admission import Load, Ticket
 from aionn.serve.body import Body, body_too_large, inflate, read_length, receive_rest
 from aionn.serve.catalogue import Catalogue
@@ -22,6 +21,8 @@ from aionn.serve.limits import Limits
 from aionn.serve.pacing import STEP_BYTES, Pacer
 from aionn.serve.request import parse_request
 from aionn.serve.response import Parts, write_response
+from aionn.telemetry import log
+from aionn.types.errors import as_aionn_error
 
 _JSON = (b"content-type", b"application/json")
 _BINARY = (b"content-type", b"application/octet-stream")

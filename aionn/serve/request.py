@@ -16,7 +16,7 @@ from aionn.serve.datatypes import DTYPES
 from aionn.serve.failures import quoted
 from aionn.serve.limits import too_large
 from aionn.serve.pacing import Steps
-from aionn.tensors import Array
+from aionn.types.tensors import Array
 
 _MOST_AXES = 32
 # What a string counts for in the declared size: its object, and the time to make and free it.

@@ -12,7 +12,7 @@ import orjson
 from aionn.serve.datatypes import DTYPES, datatype_of
 from aionn.serve.pacing import STEP_BYTES, STEP_ITEMS, Steps
 from aionn.serve.request import InferRequest
-from aionn.tensors import Array
+from aionn.types.tensors import Array
 
 Parts: TypeAlias = list[bytes | memoryview]
 

@@ -12,7 +12,7 @@ import onnx.parser
 import onnx.shape_inference
 from onnx import numpy_helper
 
-from aionn.tensors import Array
+from aionn.types.tensors import Array
 
 _HEADER = '<ir_version: 10, opset_import: ["": 21, "ai.onnx.ml": 3]> case '
 

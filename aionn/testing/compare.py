@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from aionn.tensors import Array
+from aionn.types.tensors import Array
 
 
 def expect(condition: object, complaint: str) -> None:

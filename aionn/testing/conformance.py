@@ -12,15 +12,16 @@ from typing import Any
 
 import numpy as np
 
+from aionn.concurrency.signals import Signal
 from aionn.devices import registry
 from aionn.devices.contract import Device, Program, RunContext
 from aionn.engine import Engine
-from aionn.errors import AionnError, OutputInsufficientSizeError, ResultCode
 from aionn.graph import read_graph
-from aionn.signals import Signal
 from aionn.testing.cases import CASES, CONV, ELEMENTWISE, GATHER, LOOP, MATMUL, Case
 from aionn.testing.compare import arrays_in, expect, expect_same, is_numeric
 from aionn.testing.threads import result_within, run_apart, start_apart
+from aionn.types.codes import ResultCode
+from aionn.types.errors import AionnError, OutputInsufficientSizeError
 
 _THREADS = 2
 _CONCURRENT_RUNS = 20

@@ -11,23 +11,23 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aionn import loops, machine
+from aionn.concurrency import loops, machine
+from aionn.concurrency.signals import Signal
 from aionn.devices.contract import Device, DeviceTensor, Program, RunContext
 from aionn.devices.cpu import CpuDevice
 from aionn.devices.cpu_support import doubts
 from aionn.devices.reference import ReferenceDevice
-from aionn.errors import (
+from aionn.graph import Graph
+from aionn.testing.memory import FakeTensor
+from aionn.types.codes import ResultCode
+from aionn.types.errors import (
     AionnError,
     BadDataError,
     OpFailedError,
     OutputInsufficientSizeError,
-    ResultCode,
     WorkCancelledError,
     error_for,
 )
-from aionn.graph import Graph
-from aionn.signals import Signal
-from aionn.testing.memory import FakeTensor
 
 if TYPE_CHECKING:
     import onnx_ir as ir

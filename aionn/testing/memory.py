@@ -8,8 +8,8 @@ import numpy as np
 
 from aionn.devices.checks import check_fit
 from aionn.devices.contract import Device, DeviceTensor
-from aionn.errors import BadStateError, OpFailedError
-from aionn.tensors import Array
+from aionn.types.errors import BadStateError, OpFailedError
+from aionn.types.tensors import Array
 
 
 class FakeTensor(DeviceTensor):

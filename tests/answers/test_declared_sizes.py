@@ -44,7 +44,7 @@ async def test_from_the_cache(engine, tmp_path, monkeypatch):
     """An entry that was compiled with the stale size in it is not used."""
     with monkeypatch.context() as patch:
         patch.setattr("aionn.devices.ort_model.drop_declared_sizes", lambda model: None)
-        patch.setattr("aionn.execution.loading.cache.has_doubtful_declarations", lambda model: False)
+        patch.setattr("aionn.loading.cache.has_doubtful_declarations", lambda model: False)
         assert (await (await engine.load(STALE["value_info"], cache_dir=tmp_path)).run(ONES))["y"] != 1
     for _ in range(2):
         assert (await (await engine.load(STALE["value_info"], cache_dir=tmp_path)).run(ONES))["y"] == 1

@@ -4,7 +4,7 @@ import asyncio
 from functools import partial
 
 import aionn
-from aionn import machine
+from aionn.concurrency import machine
 from aionn.devices.openvino.runtime import runtime
 from tests.benchmarks.harness import Figure, main, medians, seconds_a_call
 from tests.support import models

@@ -3,7 +3,7 @@
 import pytest
 
 from aionn.devices import RayDevice
-from aionn.devices.ray.order import parse
+from aionn.devices.ray.spec import parse
 from aionn.testing import FakeDevice
 from tests.support import fails, models, scripts
 

@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper
 
 from aionn import BadDataError, TensorSpec
 from aionn.graph import analyse, read_graph
-from aionn.tensors import shape_fits
+from aionn.types.tensors import shape_fits
 from tests.graph.samples import X, adder, nested_ifs, pieces, run, run_in_pieces
 from tests.support.models import bare_run, parse, phonemes, tokens
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from aionn.graph import analyse, read_graph
-from aionn.tensors import shape_fits
+from aionn.types.tensors import shape_fits
 from tests.graph.samples import run
 from tests.support.models import parse
 

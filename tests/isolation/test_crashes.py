@@ -199,10 +199,10 @@ async def test_a_call_whose_fallback_dies_too_fails_and_later_calls_are_served(e
     others = set(psutil.Process().children())
     model = await engine.load(models.counter(), devices=["isolated:cpu"], fallback=True)
     call = asyncio.create_task(model.run(models.ENDLESS))
-    fallbacks = model._loaded._placer.quarantine
+    fallbacks = model._loaded._builder.quarantine
     for is_running in (
         lambda: engine.stats().devices["isolated:cpu"].running,
-        lambda: any(device.lane.running for device in fallbacks.devices),
+        lambda: any(device.pool.running for device in fallbacks.devices),
     ):
         await until(is_running, 60)
         for child in set(psutil.Process().children()) - others:

@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 
 import aionn
-from aionn import machine
+from aionn.concurrency import machine
 from aionn.devices import IsolatedDevice
 from tests.support import models, until
 

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import aionn
+from aionn.concurrency.signals import Signal
 from aionn.devices import OpenVinoDevice, RunContext
 from aionn.devices.openvino.program import OpenVinoProgram
 from aionn.graph import read_graph
-from aionn.signals import Signal
 from tests.support import attempts, fails, models
 
 HIDDEN = "last_hidden_state"

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from aionn.errors import BadDataError
+from aionn.types.errors import BadDataError
 from tests.planning.planned import CPU, device, layout, plan_of, reasons
 from tests.support.models import counter, parse
 

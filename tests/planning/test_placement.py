@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from aionn.errors import BadDataError
 from aionn.planning import Candidate
+from aionn.types.errors import BadDataError
 from tests.planning.planned import CPU, device, layout, plan_of, reasons
 from tests.support.models import mlp, parse
 

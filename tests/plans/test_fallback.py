@@ -11,7 +11,7 @@ import structlog.testing
 
 import aionn
 from aionn import ResultCode
-from aionn.execution import health
+from aionn.execution import breaker
 from aionn.testing import FakeDevice
 from tests.plans.support import CHAIN_Y, OK, SMALL, TOO_MANY, X, chain, filler, floats, nonzero
 from tests.support import attempts, fails, models, until
@@ -284,7 +284,7 @@ async def test_a_success_clears_the_count_of_failures(npu):
 def pass_time(monkeypatch):
     """Stops the clock that rests go by, and gives a function that moves it on."""
     passed = []
-    monkeypatch.setattr(health, "perf_counter", lambda: sum(passed))
+    monkeypatch.setattr(breaker, "perf_counter", lambda: sum(passed))
     return passed.append
 
 

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 import uvicorn
 
 import aionn
-from aionn import log
 from aionn.cli.server.protocol import Protocol
 from aionn.cli.server.repository import LoadOptions, Repository
 from aionn.serve import Limits, create_app
+from aionn.telemetry import log
 
 # Longer than the idle time of common proxies, so that they close first and lose no request.
 _KEEP_ALIVE_SECONDS = 75

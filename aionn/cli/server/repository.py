@@ -12,10 +12,10 @@ import anyio
 import anyio.to_thread
 
 import aionn
-from aionn import log
 from aionn.devices import IsolatedDevice
 from aionn.graph import read_graph
 from aionn.serve import App
+from aionn.telemetry import log
 
 Key = tuple[str, int]
 

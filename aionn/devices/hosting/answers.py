@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from aionn.concurrency.signals import Signal
 from aionn.devices.contract import DeviceTensor, RunContext
-from aionn.devices.hosting.messages import Resident
-from aionn.errors import AionnError, WorkCancelledError
-from aionn.signals import Signal
-from aionn.tensors import start_of
+from aionn.devices.hosting.messages import TensorHandle
+from aionn.types.errors import AionnError, WorkCancelledError
+from aionn.types.tensors import start_of
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ def wait_for(signal: Signal[T], context: RunContext | None) -> T:
 
 def delivered(value: Any, buffer: Any) -> Any:
     """`value` out of the memory that it came in: in its buffer, or as a copy."""
-    if isinstance(value, Resident):
+    if isinstance(value, TensorHandle):
         buffer.shape = value.shape
         return buffer
     if isinstance(value, np.generic):

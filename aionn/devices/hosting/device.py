@@ -12,7 +12,7 @@ from aionn.devices.contract import Device
 from aionn.devices.cpu import CpuDevice
 from aionn.devices.hosting.messages import Traits
 from aionn.devices.reference import ReferenceDevice
-from aionn.errors import BadDataError, DeadObjectError
+from aionn.types.errors import BadDataError, DeadObjectError
 
 if TYPE_CHECKING:
     import onnx_ir as ir

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from aionn import machine
+from aionn.concurrency import machine
+from aionn.concurrency.signals import Signal
 from aionn.devices.contract import Device, DeviceTensor, Program, RunContext
 from aionn.devices.hosting.graphs import PackedGraph
-from aionn.devices.hosting.messages import Resident, Room
+from aionn.devices.hosting.messages import Room, TensorHandle
 from aionn.devices.hosting.plain import PlainTensor, plain_for
 from aionn.devices.registry import make_device
-from aionn.errors import OpFailedError, OutputInsufficientSizeError
-from aionn.signals import Signal
-from aionn.tensors import Array, Shape
+from aionn.types.errors import OpFailedError, OutputInsufficientSizeError
+from aionn.types.tensors import Array, Shape
 
 
 def open_device(recipe: str | bytes, threads: int) -> Device:
@@ -61,14 +61,14 @@ class Host:
         stopped: Signal[None],
         handle: int,
         inputs: dict[str, Any],
-        outputs: dict[str, Room | Resident],
+        outputs: dict[str, Room | TensorHandle],
         threads: int,
     ) -> tuple[dict[str, Any], float | None, int]:
-        """The results, with a `Resident` for each that stays here, the device's time and its transfers."""
+        """The results, with a `TensorHandle` for each that stays here; the device's time and transfers."""
         if stopped.done:
             stopped.result()
         rooms = {name: room for name, room in outputs.items() if isinstance(room, Room)}
-        staying = {name: to.handle for name, to in outputs.items() if isinstance(to, Resident)}
+        staying = {name: to.handle for name, to in outputs.items() if isinstance(to, TensorHandle)}
         buffers: dict[str, Any] = {
             name: tensor
             for name in staying
@@ -88,7 +88,7 @@ class Host:
         for name, kept in staying.items():
             if results[name] is not (tensor := self._tensors[kept]):
                 tensor.write(np.asarray(results[name]))
-            results[name] = Resident(kept, tensor.shape)
+            results[name] = TensorHandle(kept, tensor.shape)
         return results, context.device_time, context.transfers
 
     def allocate(self, handle: int, dtype: np.dtype[Any], shape: tuple[int | None, ...] | None) -> None:
@@ -123,7 +123,7 @@ class Host:
         self._device.close()
 
     def _input(self, value: Any) -> Any:
-        if not isinstance(value, Resident):
+        if not isinstance(value, TensorHandle):
             return value
         tensor = self._tensors[value.handle]
         return tensor.content() if isinstance(tensor, PlainTensor) else tensor

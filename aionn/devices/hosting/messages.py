@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from aionn.devices.contract import Device
-from aionn.errors import AionnError, OutputInsufficientSizeError, ResultCode, as_aionn_error, error_for
-from aionn.tensors import Shape
+from aionn.types.codes import ResultCode
+from aionn.types.errors import AionnError, OutputInsufficientSizeError, as_aionn_error, error_for
+from aionn.types.tensors import Shape
 
 
 class Traits(NamedTuple):
@@ -38,7 +39,7 @@ class Traits(NamedTuple):
         )
 
 
-class Resident(NamedTuple):
+class TensorHandle(NamedTuple):
     """Stands for a tensor that lives with the hosted device."""
 
     handle: int

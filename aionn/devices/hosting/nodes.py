@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 import onnx_ir as ir
 
 from aionn.devices.signature import opset_of
-from aionn.errors import OpFailedError
+from aionn.types.errors import OpFailedError
 
 # Constants up to this size are axes, shapes and the like, which may decide whether a node is supported.
 _LARGEST_CONSTANT = 256

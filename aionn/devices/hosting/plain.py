@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from aionn import machine
+from aionn.concurrency import machine
 from aionn.devices.checks import check_fit
 from aionn.devices.contract import Device, DeviceTensor
 from aionn.devices.hosting.messages import Room
-from aionn.errors import OpFailedError, OutOfMemoryError
-from aionn.tensors import Array
+from aionn.types.errors import OpFailedError, OutOfMemoryError
+from aionn.types.tensors import Array
 
 
 class PlainTensor(DeviceTensor):

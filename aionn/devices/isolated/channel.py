@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from aionn.errors import ResourceExhaustedError
 from aionn.graph.storage import FileBlob
 from aionn.memory.segment import Segment
-from aionn.tensors import Array
+from aionn.types.errors import ResourceExhaustedError
+from aionn.types.tensors import Array
 
 Tick = Callable[[], None]
 """Called now and then during a wait, which it may end by raising."""

@@ -15,9 +15,10 @@ from aionn.devices.contract import RunContext
 from aionn.devices.hosting.answers import Lost
 from aionn.devices.hosting.messages import Failure
 from aionn.devices.isolated.channel import NO_SIGNAL, TICK_SECONDS, Channel, Tick, send_with
-from aionn.devices.isolated.keeper import Keeper
+from aionn.devices.isolated.monitor import ProcessMonitor
 from aionn.devices.isolated.protocol import NOTE, Note
-from aionn.errors import DeadObjectError, ResultCode
+from aionn.types.codes import ResultCode
+from aionn.types.errors import DeadObjectError
 
 T = TypeVar("T")
 
@@ -54,27 +55,27 @@ class Child:
         self.tensors: set[int] = set()
         self.served = False
         self.numbers = itertools.count()
-        self.keeper = Keeper(name, order)
+        self.monitor = ProcessMonitor(name, order)
         self._disowned = self._overdue = False
         self._idle: deque[_Line] = deque()
         self._unsent: deque[bytes] = deque()
         # Keeps the socket from closing under a sender. Reentrant, because finalizers send notes.
         self._noting = threading.RLock()
-        self.keeper.ended.when_done(self._hang_up)
+        self.monitor.ended.when_done(self._hang_up)
         try:
-            self.keeper.start(delay, self._tidy)
+            self.monitor.start(delay, self._tidy)
         except BaseException:
             self._hang_up()
             raise
 
     @property
     def gone(self) -> bool:
-        return self._disowned or self.keeper.ended.done
+        return self._disowned or self.monitor.ended.done
 
     @property
     def replaced(self) -> bool:
         """Whether it ended because a cancelled run would not stop, and so through no other run's fault."""
-        return self._overdue and self.keeper.was_killed
+        return self._overdue and self.monitor.was_killed
 
     def death(self, consequence: str = "") -> DeadObjectError:
         if self._disowned:
@@ -82,7 +83,7 @@ class Child:
         elif self.replaced:
             fate = "was replaced, because a cancelled run did not stop"
         else:
-            fate = self.keeper.ended.result()
+            fate = self.monitor.ended.result()
         return DeadObjectError(f"the process of device {self.name!r} {fate}{consequence}")
 
     def ask(
@@ -133,21 +134,21 @@ class Child:
 
     def quit(self) -> None:
         """Ask it to close its device and exit, or kill it if it has not opened one yet."""
-        if self.keeper.ready.done:
+        if self.monitor.ready.done:
             self.note(Note.QUIT)
         else:
-            self.keeper.kill()
+            self.monitor.kill()
 
     def end(self, patience: float = _QUIT_SECONDS) -> None:
         """Wait for it to end by itself, then kill it, and return when it has been reaped."""
-        self.keeper.join(patience)
-        self.keeper.kill()
-        self.keeper.join()
+        self.monitor.join(patience)
+        self.monitor.kill()
+        self.monitor.join()
 
     def disown(self) -> None:
         """In a forked process, whose copies of the sockets and segments must not keep them alive."""
         self._disowned = True
-        self.keeper.notes.close()
+        self.monitor.notes.close()
         while self._idle:
             self._idle.pop().disown()
 
@@ -163,7 +164,7 @@ class Child:
                 cancelled_at = cancelled_at or time.monotonic()
                 if time.monotonic() - cancelled_at > (_GRACE_WITH_TENSORS if self.tensors else _GRACE):
                     self._overdue = True
-                    self.keeper.kill()
+                    self.monitor.kill()
 
         return tick
 
@@ -191,9 +192,9 @@ class Child:
         with self._noting:
             try:
                 if end is None:
-                    self.keeper.notes.send(notes, NO_SIGNAL)
+                    self.monitor.notes.send(notes, NO_SIGNAL)
                 else:
-                    send_with(self.keeper.notes, notes, [end.fileno()])
+                    send_with(self.monitor.notes, notes, [end.fileno()])
             except OSError:  # It is full, or the child is gone, which the keeper will see.
                 return False
         return True
@@ -218,7 +219,7 @@ class Child:
 
     def _hang_up(self) -> None:
         with self._noting:
-            self.keeper.notes.close()
+            self.monitor.notes.close()
         self._close_lines()
 
     def _close_lines(self) -> None:

@@ -17,8 +17,8 @@ from aionn.devices.isolated.child import Child
 from aionn.devices.isolated.program import IsolatedProgram
 from aionn.devices.isolated.supervisor import Supervisor
 from aionn.devices.isolated.tensor import IsolatedTensor
-from aionn.errors import BadDataError, DeadObjectError, UnavailableDeviceError
 from aionn.graph import Graph
+from aionn.types.errors import BadDataError, DeadObjectError, UnavailableDeviceError
 
 
 class IsolatedDevice(HostedDevice):
@@ -56,7 +56,7 @@ class IsolatedDevice(HostedDevice):
     def pid(self) -> int | None:
         """The id of the child process, or None while there is none."""
         child = self._supervisor.child
-        return None if child is None or child.gone else child.keeper.pid
+        return None if child is None or child.gone else child.monitor.pid
 
     @property
     def alive(self) -> bool:
@@ -70,7 +70,7 @@ class IsolatedDevice(HostedDevice):
         if self._lazy:
             return
         try:
-            self._adopt(self._supervisor.call(lambda child: child.keeper.ready.result()))
+            self._adopt(self._supervisor.call(lambda child: child.monitor.ready.result()))
         except BaseException as error:
             self._supervisor.close()
             if isinstance(error, DeadObjectError):
@@ -95,3 +95,9 @@ def _ask_about(supervisor: Supervisor, node: bytes) -> bool:
         return supervisor.call(ask)
     except DeadObjectError:  # Another model's run may have killed it, and that must not change this plan.
         return supervisor.call(ask)
+
+
+def from_name(name: str, threads: int) -> IsolatedDevice:
+    if not (inner := name.partition(":")[2]):
+        raise UnavailableDeviceError(f"{name!r} must go on with a device's name, as in 'isolated:cpu'")
+    return IsolatedDevice(inner, threads)

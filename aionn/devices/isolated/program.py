@@ -8,20 +8,20 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from aionn.concurrency.process import start_thread
+from aionn.concurrency.signals import Signal
 from aionn.devices.contract import DeviceTensor, Program, RunContext
 from aionn.devices.hosting.answers import Lost, delivered, wait_for
 from aionn.devices.hosting.graphs import PackedGraph
-from aionn.devices.hosting.messages import Resident, Room
+from aionn.devices.hosting.messages import Room, TensorHandle
 from aionn.devices.isolated.child import Child
 from aionn.devices.isolated.protocol import Note
 from aionn.devices.isolated.supervisor import Supervisor
 from aionn.devices.isolated.tensor import IsolatedTensor
-from aionn.errors import OpFailedError, WorkCancelledError, as_aionn_error
 from aionn.graph import Graph
 from aionn.graph.storage import Blob, FileBlob, MemoryBlob, Span, store
-from aionn.process import start_thread
-from aionn.signals import Signal
-from aionn.tensors import Array
+from aionn.types.errors import OpFailedError, WorkCancelledError, as_aionn_error
+from aionn.types.tensors import Array
 
 
 class IsolatedProgram(Program):
@@ -47,11 +47,11 @@ class IsolatedProgram(Program):
 
     def _run(self, child: Child, inputs: Mapping[str, Any], context: RunContext) -> dict[str, Any]:
         given = {
-            name: _resident(value, child) if isinstance(value, DeviceTensor) else value
+            name: _handle_of(value, child) if isinstance(value, DeviceTensor) else value
             for name, value in inputs.items()
         }
         outputs = {
-            name: _resident(to, child) if isinstance(to, DeviceTensor) else Room(to.dtype, to.size)
+            name: _handle_of(to, child) if isinstance(to, DeviceTensor) else Room(to.dtype, to.size)
             for name, to in context.buffers.items()
         }
         handle = wait_for(self._handle_in(child), context)
@@ -127,7 +127,7 @@ def _prepare_apart(child: Child, graph: PackedGraph[_Lent]) -> Signal[int]:
     return handle
 
 
-def _resident(tensor: DeviceTensor, child: Child) -> Resident:
+def _handle_of(tensor: DeviceTensor, child: Child) -> TensorHandle:
     if not isinstance(tensor, IsolatedTensor):
         raise OpFailedError(f"memory of another device was given to {child.name!r}")
     return tensor.within(child)

@@ -8,12 +8,12 @@ import socket
 import threading
 from typing import Any
 
+from aionn.concurrency.signals import Signal
 from aionn.devices.hosting.host import Host, open_device
 from aionn.devices.hosting.messages import Failure, Traits
 from aionn.devices.isolated.channel import Channel, receive_with
 from aionn.devices.isolated.protocol import NOTE, Note
-from aionn.errors import WorkCancelledError
-from aionn.signals import Signal
+from aionn.types.errors import WorkCancelledError
 
 # Only Linux kills the child along with its parent. Elsewhere the child has to look.
 _ORPHAN_CHECK_SECONDS = 0.5

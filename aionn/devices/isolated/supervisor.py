@@ -7,11 +7,11 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from aionn import process
+from aionn.concurrency import process
 from aionn.devices.contract import RunContext
 from aionn.devices.hosting.answers import Lost, wait_for
 from aionn.devices.isolated.child import Child
-from aionn.errors import BadStateError, WorkCancelledError
+from aionn.types.errors import BadStateError, WorkCancelledError
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ class Supervisor:
         while True:
             child = self._current()
             try:
-                wait_for(child.keeper.ready, context)
+                wait_for(child.monitor.ready, context)
                 return work(child)
             except Lost as lost:
                 begun = lost.begun
@@ -67,7 +67,7 @@ class Supervisor:
     def abandon(self) -> None:
         """The device was dropped without being closed. This runs in a finalizer, so it cannot wait."""
         if self.child is not None:
-            self.child.keeper.kill()
+            self.child.monitor.kill()
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
@@ -97,4 +97,4 @@ class Supervisor:
         if (last := self.child) is None:
             return 0.0
         self._barren = 0 if last.served or last.replaced else min(self._barren + 1, len(_PAUSES) - 1)
-        return max(0.0, last.keeper.ended_at + _PAUSES[self._barren] - time.monotonic())
+        return max(0.0, last.monitor.ended_at + _PAUSES[self._barren] - time.monotonic())

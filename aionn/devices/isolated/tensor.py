@@ -10,11 +10,11 @@ import numpy as np
 
 from aionn.devices.contract import DeviceTensor
 from aionn.devices.hosting.answers import Lost
-from aionn.devices.hosting.messages import Resident
+from aionn.devices.hosting.messages import TensorHandle
 from aionn.devices.isolated.child import Child
 from aionn.devices.isolated.protocol import Note
-from aionn.errors import BadStateError, DeadObjectError, OpFailedError
-from aionn.tensors import Array
+from aionn.types.errors import BadStateError, DeadObjectError, OpFailedError
+from aionn.types.tensors import Array
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ class IsolatedTensor(DeviceTensor):
     def close(self) -> None:
         self._free()
 
-    def within(self, child: Child) -> Resident:
+    def within(self, child: Child) -> TensorHandle:
         """What to call it in a request to `child`."""
         if not self._free.alive:
             raise BadStateError(f"memory of device {self._child.name!r} was used after it was freed")
@@ -53,7 +53,7 @@ class IsolatedTensor(DeviceTensor):
             raise self._loss()
         if child is not self._child:
             raise OpFailedError(f"memory of another device was given to {child.name!r}")
-        return Resident(self._handle)
+        return TensorHandle(self._handle)
 
     def _ask(self, operation: str, arguments: tuple[Any, ...], take: Callable[[Any], T]) -> T:
         try:

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from aionn.errors import OpFailedError
 from aionn.graph import Graph
-from aionn.tensors import Array
+from aionn.types.errors import OpFailedError
+from aionn.types.tensors import Array
 
 SLICE_BOUNDS = (1, 2)
 """A Slice's starts and ends. They are clamped to the axis, so saturating them changes nothing."""

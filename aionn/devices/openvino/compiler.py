@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 
 from onnx import ModelProto
 
-from aionn import process
+from aionn.concurrency import process
 from aionn.devices.openvino.guards import Check, add_guards
 from aionn.devices.openvino.repairs import repair
 from aionn.devices.openvino.runtime import native
-from aionn.errors import OpFailedError
 from aionn.graph import Graph
 from aionn.graph.writing import written_out
+from aionn.types.errors import OpFailedError
 
 FORMAT = 6
 """Of a saved file: a line of JSON, and then OpenVINO's export. New guards or repairs need a new one."""

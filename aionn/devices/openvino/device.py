@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from aionn import process
+from aionn.concurrency import process
 from aionn.devices.checks import name_or, threads_or_all
 from aionn.devices.contract import Device, Program
 from aionn.devices.openvino.compiler import FORMAT, Compiler
 from aionn.devices.openvino.kernels import cpu_kernel, refuse_if_before_avx2
 from aionn.devices.openvino.program import OpenVinoProgram
 from aionn.devices.openvino.runtime import NeverFreedInChild, reason, runtime
-from aionn.errors import BadDataError, UnavailableDeviceError
 from aionn.graph import Graph
+from aionn.types.errors import BadDataError, UnavailableDeviceError
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -120,3 +120,8 @@ class OpenVinoDevice(Device, NeverFreedInChild):
         return self._device == "CPU" or any(
             self._device in (found, found.partition(".")[0], f"{found}.0") for found in core.available_devices
         )
+
+
+def from_name(name: str, threads: int) -> OpenVinoDevice:
+    option = name.partition(":")[2]
+    return OpenVinoDevice(option or "CPU", threads=threads, name=name if option else None)

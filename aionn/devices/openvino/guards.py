@@ -13,7 +13,7 @@ import numpy as np
 from aionn.devices.openvino.admission import SLICE_BOUNDS, fits_32_bits
 from aionn.devices.openvino.domains import HIDING, Domains
 from aionn.devices.openvino.ranges import Ranges
-from aionn.errors import AionnError, BadDataError, OpFailedError
+from aionn.types.errors import AionnError, BadDataError, OpFailedError
 
 # It does some integer work in float32, which is exact below this.
 _EXACT = 2.0**24

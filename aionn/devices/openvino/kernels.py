@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from aionn.errors import UnavailableDeviceError
+from aionn.types.errors import UnavailableDeviceError
 
 
 def cpu_kernel(ov: Any, core: Any) -> str:

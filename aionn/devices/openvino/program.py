@@ -9,15 +9,15 @@ from collections.abc import Mapping
 from time import perf_counter
 from typing import Any
 
-from aionn import machine, process
+from aionn.concurrency import machine, process
 from aionn.devices.contract import Program, RunContext
 from aionn.devices.openvino.admission import Admission
 from aionn.devices.openvino.compiler import Compiled, Compiler
 from aionn.devices.openvino.requests import Requests
 from aionn.devices.openvino.runtime import NeverFreedInChild, native
-from aionn.errors import AionnError, OpFailedError, WorkCancelledError
 from aionn.graph import Graph
-from aionn.tensors import Array, Shape
+from aionn.types.errors import AionnError, OpFailedError, WorkCancelledError
+from aionn.types.tensors import Array, Shape
 
 # A run that is known to be this brief is let finish: stopping one may cost a compilation.
 _BRIEF = 0.05

@@ -8,8 +8,8 @@ import numpy as np
 
 from aionn.devices.contract import RunContext
 from aionn.devices.openvino.compiler import Compiled
-from aionn.errors import WorkCancelledError
-from aionn.tensors import Array
+from aionn.types.errors import WorkCancelledError
+from aionn.types.tensors import Array
 
 
 class Requests:

@@ -10,8 +10,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from aionn import process
-from aionn.errors import (
+from aionn.concurrency import process
+from aionn.types.errors import (
     AionnError,
     BadDataError,
     OpFailedError,

@@ -16,7 +16,7 @@ import onnx_ir as ir
 from aionn.devices.checks import surely_broadcasts
 from aionn.devices.openvino.admission import SLICE_BOUNDS, fits_32_bits
 from aionn.devices.signature import opset_of, schema_of, sizes_of
-from aionn.tensors import Array
+from aionn.types.tensors import Array
 
 _T = ir.DataType
 _FLOAT = frozenset({_T.FLOAT})

@@ -12,10 +12,10 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from aionn.devices import ort_model
 from aionn.devices.providers import fitting
 from aionn.devices.providers.provider import CPU, WEBGPU
-from aionn.errors import BadDataError
 from aionn.graph import Graph, analyse
 from aionn.graph.weights import fill, is_stub
-from aionn.tensors import Array, shape_text
+from aionn.types.errors import BadDataError
+from aionn.types.tensors import Array, shape_text
 
 _BY_AXIS = frozenset({"Gather", "GatherElements", "Scatter", "ScatterElements"})
 _BY_TUPLE = frozenset({"GatherND", "ScatterND"})

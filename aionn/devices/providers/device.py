@@ -12,8 +12,8 @@ from aionn.devices.contract import Device, DeviceTensor, Program
 from aionn.devices.providers.memory import ProviderMemory, ProviderTensor
 from aionn.devices.providers.program import ProviderProgram
 from aionn.devices.providers.provider import CUDA, WEBGPU, Provider
-from aionn.errors import BadDataError, UnavailableDeviceError
 from aionn.graph import Graph
+from aionn.types.errors import BadDataError, UnavailableDeviceError
 
 if TYPE_CHECKING:
     import onnx_ir as ir

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from aionn.devices.ort_runtime import is_out_of_memory, load_error, reason
-from aionn.errors import AionnError, BadDataError, DeadObjectError, OpFailedError, OutOfMemoryError
+from aionn.types.errors import AionnError, BadDataError, DeadObjectError, OpFailedError, OutOfMemoryError
 
 _NO_DEVICE_MEMORY = re.compile(
     r"out of memory|OUT_?OF_?(DEVICE_|HOST_)?MEMORY|_ALLOC(ATION)?_FAILED|resource allocation failed"

@@ -15,8 +15,8 @@ from aionn.devices.checks import check_fit
 from aionn.devices.contract import DeviceTensor
 from aionn.devices.ort_values import tensor_from_ort_value, tensor_to_ort_value
 from aionn.devices.providers.provider import Provider
-from aionn.errors import AionnError, OpFailedError
-from aionn.tensors import Array
+from aionn.types.errors import AionnError, OpFailedError
+from aionn.types.tensors import Array
 
 _VALUE = "value"
 

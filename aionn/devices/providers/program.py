@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from aionn import process
+from aionn.concurrency import process
 from aionn.devices.contract import DeviceTensor, Program, RunContext
 from aionn.devices.ort_runtime import QUIET, ort, run_error
 from aionn.devices.ort_values import make_runner, tensor_from_ort_value
 from aionn.devices.providers.bounds import BoundsCheck
 from aionn.devices.providers.memory import ProviderMemory, ProviderTensor, host_value
 from aionn.devices.providers.provider import CPU, Provider
-from aionn.errors import AionnError, OpFailedError
 from aionn.graph import Graph
-from aionn.tensors import TensorSpec
+from aionn.types.errors import AionnError, OpFailedError
+from aionn.types.tensors import TensorSpec
 
 _HOST_MEMORIES = ("Cpu", "CudaPinned")
 # Binding an array copies it to the device with the GIL held, so a larger one is uploaded first.

@@ -10,14 +10,14 @@ from typing import Any
 
 from onnx import GraphProto, helper
 
-from aionn import process
+from aionn.concurrency import process
 from aionn.devices.cpu import UNSOUND_OPTIMIZERS
 from aionn.devices.ort_model import apply_settings
 from aionn.devices.ort_runtime import QUIET, ort, reason
 from aionn.devices.providers import cuda
 from aionn.devices.providers.failures import Failures
-from aionn.errors import AionnError, OutOfMemoryError, UnavailableDeviceError, WorkCancelledError
 from aionn.graph.settings import SessionSettings
+from aionn.types.errors import AionnError, OutOfMemoryError, UnavailableDeviceError, WorkCancelledError
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"

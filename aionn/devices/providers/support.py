@@ -11,7 +11,7 @@ from aionn.devices.cpu_support import max_opsets, runs_correctly
 from aionn.devices.providers.faults import is_wrong
 from aionn.devices.providers.provider import Provider
 from aionn.devices.signature import Signature, signature_of
-from aionn.errors import AionnError
+from aionn.types.errors import AionnError
 
 _ANSWERS_KEPT = 4096
 _WHOLE_NUMBERS = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)

@@ -7,11 +7,11 @@ import threading
 from collections import deque
 from typing import Any
 
+from aionn.concurrency.signals import Signal
 from aionn.devices.hosting.host import Host, open_device
 from aionn.devices.hosting.messages import Failure, Traits
 from aionn.devices.ray.shipping import pack, unpack
-from aionn.errors import UnavailableDeviceError, WorkCancelledError
-from aionn.signals import Signal
+from aionn.types.errors import UnavailableDeviceError, WorkCancelledError
 
 # Beside the threads for runs. A cancellation must not wait behind a model that is being prepared.
 THREAD_GROUPS = {"chores": 4, "endings": 1, "signals": 2}

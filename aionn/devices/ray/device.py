@@ -16,11 +16,11 @@ from aionn.devices.hosting.answers import wait_for
 from aionn.devices.hosting.device import HostedDevice, recipe_of
 from aionn.devices.hosting.plain import plain_for
 from aionn.devices.ray import session
-from aionn.devices.ray.order import Order, needs_of, parse
 from aionn.devices.ray.pool import Pool
 from aionn.devices.ray.program import RayProgram
-from aionn.errors import BadStateError, UnavailableDeviceError
+from aionn.devices.ray.spec import PoolSpec, needs_of, parse
 from aionn.graph import Graph
+from aionn.types.errors import BadStateError, UnavailableDeviceError
 
 
 class RayDevice(HostedDevice):
@@ -55,28 +55,28 @@ class RayDevice(HostedDevice):
         recipe = recipe_of(inner)
         self.name = name_or(name, f"ray:{inner if isinstance(inner, str) else inner.name}")
         needs = needs_of(num_cpus, num_gpus, resources)
-        self._lease = _Lease(Order(self.name, recipe, replicas, needs, start_timeout))
+        self._lease = _Lease(PoolSpec(self.name, recipe, replicas, needs, start_timeout))
         super().__init__(recipe, functools.partial(_ask_about, self._lease))
         weakref.finalize(self, self._lease.abandon).atexit = False
 
     def __repr__(self) -> str:
-        return f"<RayDevice {self.name!r}: {self.live_replicas} of {self._lease.order.replicas} replicas>"
+        return f"<RayDevice {self.name!r}: {self.live_replicas} of {self._lease.spec.replicas} replicas>"
 
     @property
     def live_replicas(self) -> int:
         """How many replicas can take calls now."""
-        return 0 if (pool := self._lease.held) is None else len(pool.roster.live)
+        return 0 if (pool := self._lease.held) is None else len(pool.balancer.live)
 
     @property
     def alive(self) -> bool:
-        return (pool := self._lease.held) is None or bool(pool.roster.live)
+        return (pool := self._lease.held) is None or bool(pool.balancer.live)
 
     def open(self) -> None:
         lease = self._lease
         with lease.lock:
             if lease.held is None:
                 try:
-                    pool = Pool(session.join(), lease.order)
+                    pool = Pool(session.join(), lease.spec)
                 except UnavailableDeviceError as error:
                     message = f"device {self.name!r} cannot start: {error}"
                     raise UnavailableDeviceError(message) from error.__cause__
@@ -101,7 +101,7 @@ class RayDevice(HostedDevice):
                 pool.close()
 
 
-def from_name(name: str) -> RayDevice:
+def from_name(name: str, _threads: int) -> RayDevice:
     inner, options = parse(name)
     return RayDevice(inner, name=name, **options)
 
@@ -109,8 +109,8 @@ def from_name(name: str) -> RayDevice:
 class _Lease:
     """The pool, for as long as an engine has the device open. It does not keep the device alive."""
 
-    def __init__(self, order: Order) -> None:
-        self.order = order
+    def __init__(self, spec: PoolSpec) -> None:
+        self.spec = spec
         self.lock = threading.Lock()
         self.users = 0
         self.held: Pool | None = None
@@ -118,7 +118,7 @@ class _Lease:
     @property
     def pool(self) -> Pool:
         if (pool := self.held) is None:
-            raise BadStateError(f"device {self.order.name!r} is not open")
+            raise BadStateError(f"device {self.spec.name!r} is not open")
         return pool
 
     def abandon(self) -> None:

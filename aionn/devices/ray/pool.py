@@ -10,18 +10,19 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
-from aionn import log
+from aionn.concurrency.process import start_thread
+from aionn.concurrency.signals import Signal, first_of
 from aionn.devices.contract import RunContext
 from aionn.devices.hosting.answers import Lost
 from aionn.devices.hosting.messages import Traits
-from aionn.devices.ray.order import Order
+from aionn.devices.ray.balancer import LoadBalancer, Preference
 from aionn.devices.ray.replica import Replica
-from aionn.devices.ray.roster import Roster, Wish
 from aionn.devices.ray.session import Session
 from aionn.devices.ray.shipping import Shipper
-from aionn.errors import AionnError, BadStateError, DeadObjectError, ResultCode, UnavailableDeviceError
-from aionn.process import start_thread
-from aionn.signals import Signal, first_of
+from aionn.devices.ray.spec import PoolSpec
+from aionn.telemetry import log
+from aionn.types.codes import ResultCode
+from aionn.types.errors import AionnError, BadStateError, DeadObjectError, UnavailableDeviceError
 
 T = TypeVar("T")
 
@@ -35,97 +36,97 @@ _KEPT_AFTER_A_DEATH = (ResultCode.BAD_DATA, ResultCode.CANCELLED, ResultCode.OUT
 class Pool:
     """Each place in it has a thread, which keeps a replica there until `closing` is settled."""
 
-    def __init__(self, session: Session, order: Order) -> None:
-        self.order = order
-        self.roster = Roster()
+    def __init__(self, session: Session, spec: PoolSpec) -> None:
+        self.spec = spec
+        self.balancer = LoadBalancer()
         self.shipper = Shipper(session)
         self.numbers = itertools.count()
         self.closing: Signal[None] = Signal()
         self.session = session
-        self._keepers: list[threading.Thread] = []
+        self._monitors: list[threading.Thread] = []
         self._last_loss = ""
 
     def start(self) -> Traits:
         """Wait for all replicas, and give the traits of one."""
-        order = self.order
+        spec = self.spec
         replicas: list[Replica] = []
         try:
-            for _ in range(order.replicas):
-                replicas.append(Replica(self.session, order))
+            for _ in range(spec.replicas):
+                replicas.append(Replica(self.session, spec))
             traits = self._await_first(replicas)
         except BaseException:
             for replica in replicas:
                 replica.kill()
             raise
-        self.roster.runs_each = min(traits.workers, replicas[0].most_runs)
+        self.balancer.runs_each = min(traits.workers, replicas[0].most_runs)
         for replica in replicas:
             self._enlist(replica)
-            self._keepers.append(start_thread(f"aionn-{order.name}-keeper", partial(self._keep, replica)))
-        return traits._replace(workers=self.roster.runs_each * order.replicas)
+            self._monitors.append(start_thread(f"aionn-{spec.name}-monitor", partial(self._monitor, replica)))
+        return traits._replace(workers=self.balancer.runs_each * spec.replicas)
 
     def call(
         self, work: Callable[[Replica], T], program: int | None = None, context: RunContext | None = None
     ) -> T:
         """Do `work` on the least busy replica, and on one other if that dies: it may be what kills them."""
-        wish = Wish(program)
+        preference = Preference(program)
         while True:
-            replica = self.roster.take(wish, context)
+            replica = self.balancer.take(preference, context)
             try:
                 return work(replica)
             except Lost as lost:
                 begun = lost.begun
             except AionnError as error:
-                if wish.away_from is None or error.code in _KEPT_AFTER_A_DEATH:
+                if preference.away_from is None or error.code in _KEPT_AFTER_A_DEATH:
                     raise
                 # Under any other code, the call would fall back into the caller's process.
                 raise DeadObjectError(
-                    f"a replica of device {self.order.name!r} died under this call, and on the next: {error}"
+                    f"a replica of device {self.spec.name!r} died under this call, and on the next: {error}"
                 ) from error
-            if begun and wish.away_from is not None:
+            if begun and preference.away_from is not None:
                 raise DeadObjectError(
-                    f"two replicas of device {self.order.name!r} died under this call. "
+                    f"two replicas of device {self.spec.name!r} died under this call. "
                     f"The second: {replica.gone.result()}"
                 )
             if begun:
-                wish = Wish(program, replica.node)
+                preference = Preference(program, replica.node)
 
     def close(self) -> None:
         self.closing.settle()
         deadline = time.monotonic() + 2 * _QUIT_SECONDS + _TICK_SECONDS
-        for keeper in self._keepers:
-            keeper.join(max(0.0, deadline - time.monotonic()))
+        for monitor in self._monitors:
+            monitor.join(max(0.0, deadline - time.monotonic()))
 
     def _await_first(self, replicas: list[Replica]) -> Traits:
-        deadline = time.monotonic() + self.order.start_timeout
+        deadline = time.monotonic() + self.spec.start_timeout
         for replica in replicas:
             if not self._watch(replica.opened, replica, deadline):
                 raise self._shortage(sum(other.opened.done for other in replicas))
             if (error := replica.opened.error) is not None:
                 why = error if isinstance(error, AionnError) else replica.gone.result()
-                raise UnavailableDeviceError(f"device {self.order.name!r} cannot start: {why}") from error
+                raise UnavailableDeviceError(f"device {self.spec.name!r} cannot start: {why}") from error
         traits: Traits = replicas[0].opened.result()[0]
         return traits
 
     def _shortage(self, started: int) -> UnavailableDeviceError:
-        order = self.order
+        spec = self.spec
         with self.session as ray:
             total, free = ray.cluster_resources(), ray.available_resources()
 
         def amounts(of: Mapping[str, float]) -> str:
-            return ", ".join(f"{key}={of.get(key, 0):g}" for key in order.needs) or "no resources"
+            return ", ".join(f"{key}={of.get(key, 0):g}" for key in spec.needs) or "no resources"
 
         return UnavailableDeviceError(
-            f"device {order.name!r} cannot start: {started} of {order.replicas} replicas came up in "
-            f"{order.start_timeout:g} s. Each needs {amounts(order.needs)} on one node; the cluster has "
+            f"device {spec.name!r} cannot start: {started} of {spec.replicas} replicas came up in "
+            f"{spec.start_timeout:g} s. Each needs {amounts(spec.needs)} on one node; the cluster has "
             f"{amounts(total)} in all, and {amounts(free)} free. "
             "Ask for less, add nodes, or raise start_timeout."
         )
 
     def _enlist(self, replica: Replica) -> None:
         replica.node = replica.opened.result()[1]
-        self.roster.add(replica)
+        self.balancer.add(replica)
 
-    def _keep(self, first: Replica) -> None:
+    def _monitor(self, first: Replica) -> None:
         replica: Replica | None = first
         barren = 0
         while True:
@@ -141,7 +142,7 @@ class Pool:
     def _replacement(self) -> Replica | None:
         """It waits for resources for as long as it takes."""
         try:
-            replica = Replica(self.session, self.order)
+            replica = Replica(self.session, self.spec)
         except Exception as error:
             self._note_loss(f"its replacement cannot start: {error}")
             return None
@@ -156,7 +157,7 @@ class Pool:
         return None
 
     def _retire(self, replica: Replica) -> None:
-        self.roster.remove(replica)
+        self.balancer.remove(replica)
         if replica.gone.done:
             self._note_loss(replica.gone.result())
         elif not replica.busy:
@@ -168,7 +169,7 @@ class Pool:
     def _note_loss(self, reason: str) -> None:
         self._last_loss = reason
         if not self.session.ended:
-            log.emit(logging.WARNING, "replica.lost", device=self.order.name, reason=reason)
+            log.emit(logging.WARNING, "replica.lost", device=self.spec.name, reason=reason)
 
     def _watch(self, signal: Signal[Any], replica: Replica | None, deadline: float = float("inf")) -> bool:
         """Wait for `signal`, and meanwhile look after what no signal tells of."""
@@ -185,17 +186,17 @@ class Pool:
 
     def _turn_away_if_hopeless(self) -> None:
         if (refusal := self._refusal()) is not None:
-            self.roster.turn_away(refusal)
+            self.balancer.turn_away(refusal)
 
     def _refusal(self) -> AionnError | None:
-        name, patience = self.order.name, self.order.start_timeout
+        name, patience = self.spec.name, self.spec.start_timeout
         if self.closing.done:
             return BadStateError(f"device {name!r} is closed")
         if self.session.ended:
             return DeadObjectError(
                 f"the Ray session of device {name!r} has ended. Close an engine before ray.shutdown()."
             )
-        if self.roster.empty_for > patience:
+        if self.balancer.empty_for > patience:
             return DeadObjectError(
                 f"device {name!r} has had no replica for over {patience:g} s. The last one: {self._last_loss}"
             )

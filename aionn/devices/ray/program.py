@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from aionn.concurrency.process import start_thread
+from aionn.concurrency.signals import Signal
 from aionn.devices.contract import Program, RunContext
 from aionn.devices.hosting.answers import Lost, delivered, wait_for
 from aionn.devices.hosting.graphs import PackedGraph
@@ -18,10 +20,8 @@ from aionn.devices.hosting.plain import PlainTensor
 from aionn.devices.ray.pool import Pool
 from aionn.devices.ray.replica import Replica
 from aionn.devices.ray.shipping import pack, unpack
-from aionn.errors import AionnError, WorkCancelledError
 from aionn.graph import Graph
-from aionn.process import start_thread
-from aionn.signals import Signal
+from aionn.types.errors import AionnError, WorkCancelledError
 
 
 class RayProgram(Program):
@@ -37,7 +37,7 @@ class RayProgram(Program):
         try:
             # One goes first, so that a model which kills in `prepare` does not meet them all.
             self.left_on_cpu = pool.call(lambda replica: wait_for(self._prepared_on(replica), None))
-            for preparing in [self._prepared_on(replica) for replica in pool.roster.live]:
+            for preparing in [self._prepared_on(replica) for replica in pool.balancer.live]:
                 with contextlib.suppress(Lost):
                     wait_for(preparing, None)
         except BaseException:
@@ -53,13 +53,13 @@ class RayProgram(Program):
         return {name: delivered(value, buffers.get(name)) for name, value in results.items()}
 
     def close(self) -> None:
-        for replica in self._pool.roster.live:
+        for replica in self._pool.balancer.live:
             if (preparing := replica.programs.pop(self._handle, None)) is not None:
                 free = partial(_free, replica, self._handle, preparing)
                 if preparing.done:
                     free()
                 else:  # A run that was cancelled has left it so.
-                    start_thread(f"aionn-{self._pool.order.name}-free", free)
+                    start_thread(f"aionn-{self._pool.spec.name}-free", free)
         with self._pool.session.letting_go():
             del self._graph
 
@@ -70,12 +70,12 @@ class RayProgram(Program):
         try:
             wait_for(self._prepared_on(replica), context)
             if context.cancelled:
-                raise WorkCancelledError(f"the run on device {pool.order.name!r} was cancelled")
+                raise WorkCancelledError(f"the run on device {pool.spec.name!r} was cancelled")
             ticket = next(pool.numbers)
-            threads = pool.order.threads if replica.busy == 1 else 1
+            threads = pool.spec.threads if replica.busy == 1 else 1
             answer = replica.ask("run", pack((ticket, self._handle, inputs, rooms, threads), inputs))
         except BaseException:
-            pool.roster.release(replica)
+            pool.balancer.release(replica)
             raise
         try:
             result = wait_for(answer, context)
@@ -83,7 +83,7 @@ class RayProgram(Program):
             # Ray has copied the inputs, so a cancelled call ends at once. Its run keeps its place.
             if not answer.done:
                 replica.cancel(ticket, answer)
-            answer.when_done(partial(pool.roster.release, replica))
+            answer.when_done(partial(pool.balancer.release, replica))
         replica.served = True
         return result
 

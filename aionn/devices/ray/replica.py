@@ -8,12 +8,12 @@ import time
 from concurrent.futures import Future
 from typing import Any
 
+from aionn.concurrency.signals import Signal
 from aionn.devices.hosting.answers import Lost
 from aionn.devices.hosting.messages import Failure
 from aionn.devices.ray.actor import GROUP_OF, THREAD_GROUPS, AionnReplica, own_version
-from aionn.devices.ray.order import Order
 from aionn.devices.ray.session import Session
-from aionn.signals import Signal
+from aionn.devices.ray.spec import PoolSpec
 
 # How long a cancelled run may go on before its replica is replaced, which takes seconds too.
 _GRACE = 2.0
@@ -33,18 +33,18 @@ class Replica:
         served: It has finished a run, so it is no part of a crash loop.
     """
 
-    def __init__(self, session: Session, order: Order) -> None:
+    def __init__(self, session: Session, spec: PoolSpec) -> None:
         self.node = ""
         self.busy = 0
         self.programs: dict[int, Signal[Any]] = {}
         self.served = False
-        self.most_runs = max(_LEAST_THREADS, order.threads)
+        self.most_runs = max(_LEAST_THREADS, spec.threads)
         self.gone: Signal[str] = Signal()
         self._session = session
-        self._name = order.name
+        self._name = spec.name
         self._cancelled_at: dict[Signal[Any], float] = {}
         self._blameless = False
-        needs = dict(order.needs)
+        needs = dict(spec.needs)
         with session as ray:
             self._actor = (
                 _actor_class(ray)
@@ -58,7 +58,7 @@ class Replica:
                 )
                 .remote()
             )
-        self.opened = self.ask("open", own_version(), order.recipe, order.threads)
+        self.opened = self.ask("open", own_version(), spec.recipe, spec.threads)
         self.dead = self.ask("live", outlasts_us=True)
 
     def ask(self, method: str, *arguments: Any, outlasts_us: bool = False) -> Signal[Any]:

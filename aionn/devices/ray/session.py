@@ -18,7 +18,13 @@ import urllib.parse
 from collections.abc import Iterator
 from typing import Any
 
-from aionn.errors import AionnError, DeadObjectError, OutOfMemoryError, UnavailableDeviceError, as_aionn_error
+from aionn.types.errors import (
+    AionnError,
+    DeadObjectError,
+    OutOfMemoryError,
+    UnavailableDeviceError,
+    as_aionn_error,
+)
 
 _HOW_TO_START = (
     "aionn starts none. Call ray.init() before you load a model, or run `ray start --head` and set "

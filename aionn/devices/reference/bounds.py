@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, helper, numpy_helper, shape_inference
 
-from aionn.errors import over_memory_limit
 from aionn.graph.opsets import schema_of
 from aionn.graph.specs import spec_of
+from aionn.types.errors import over_memory_limit
 
 _SIZED_BY_VALUES = """
 AffineGrid BlackmanWindow CenterCropPad Col2Im ConstantOfShape DFT Expand HammingWindow HannWindow

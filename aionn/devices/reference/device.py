@@ -13,10 +13,10 @@ import numpy as np
 from aionn.devices.contract import Device, Program, RunContext
 from aionn.devices.reference.interpreter import Interpreter
 from aionn.devices.reference.support import refusal
-from aionn.errors import AionnError, BadDataError, as_aionn_error
 from aionn.graph import Graph
 from aionn.graph.flatten import flatten
-from aionn.tensors import TensorSpec
+from aionn.types.errors import AionnError, BadDataError, as_aionn_error
+from aionn.types.tensors import TensorSpec
 
 if TYPE_CHECKING:
     import onnx_ir as ir

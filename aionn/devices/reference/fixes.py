@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from aionn.devices.reference.pools import average_pool, lp_pool, max_pool
-from aionn.tensors import Array
+from aionn.types.tensors import Array
 
 _DOTTED_I_LANGUAGES = ("tr", "az")
 

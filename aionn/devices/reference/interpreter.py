@@ -19,12 +19,12 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from aionn.devices.contract import RunContext
 from aionn.devices.reference.bounds import check_outputs
 from aionn.devices.reference.kernels import Kernel, attributes_of
-from aionn.errors import AionnError, BadDataError, OpFailedError, OutOfMemoryError, WorkCancelledError
 from aionn.graph.flat import FlatGraph, FlatNode
 from aionn.graph.nesting import Contents
 from aionn.graph.specs import spec_of
 from aionn.graph.weights import RAW_DATA, Blobs, fill, is_stub, locate
-from aionn.tensors import Array
+from aionn.types.errors import AionnError, BadDataError, OpFailedError, OutOfMemoryError, WorkCancelledError
+from aionn.types.tensors import Array
 
 Values = Mapping[str, Any]
 Compute = Callable[[list[Any], Values, RunContext], Sequence[Any]]

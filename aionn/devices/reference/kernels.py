@@ -12,8 +12,8 @@ from onnx import AttributeProto, NodeProto, TypeProto, ValueInfoProto, helper, s
 
 from aionn.devices.reference.fixes import GUARDS, LEAST_OPSETS, OPSET_GUARDS, REPLACEMENTS
 from aionn.devices.signature import schema_of
-from aionn.errors import OpFailedError
 from aionn.graph.specs import element_type, numpy_dtype
+from aionn.types.errors import OpFailedError
 
 _Run = Callable[..., Sequence[Any]]
 _Dtypes = tuple[np.dtype[Any] | None, ...]

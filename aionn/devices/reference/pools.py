@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from aionn.tensors import Array
+from aionn.types.tensors import Array
 
 
 class _Windows:

@@ -11,7 +11,7 @@ from onnx import checker, shape_inference
 from aionn.devices.reference.interpreter import CONSTRUCTS
 from aionn.devices.reference.kernels import Kernel, infer_types
 from aionn.devices.signature import Signature, newest_opsets, schema_of, signature_of
-from aionn.errors import OpFailedError
+from aionn.types.errors import OpFailedError
 
 if TYPE_CHECKING:
     import onnx_ir as ir

@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from aionn.tensors import Array
+from aionn.types.tensors import Array
 
 # In place of an axis: not a size, but the least or the greatest of an input's integers.
 LEAST, GREATEST = -1, -2

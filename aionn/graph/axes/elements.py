@@ -14,7 +14,7 @@ from aionn.graph.axes.sizes import Size, Symbols, added, negated, product
 from aionn.graph.axes.step import Step
 from aionn.graph.axes.values import MOST_ELEMENTS, Element, Unknown, varies
 from aionn.graph.formula import slice_range
-from aionn.tensors import Array
+from aionn.types.tensors import Array
 
 _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "Add": operator.add,

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from aionn.graph.axes.outline import Outline
 from aionn.graph.axes.rules import Refusal, RowRule
 from aionn.graph.model import Graph
-from aionn.tensors import Dimension, TensorSpec
+from aionn.types.tensors import Dimension, TensorSpec
 
 
 def guess_row_axis(outline: Outline, joined: Mapping[str, int], output: str) -> int | None:

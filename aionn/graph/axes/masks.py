@@ -11,7 +11,7 @@ from aionn.graph.axes.guess import length_labels
 from aionn.graph.axes.outline import Outline, with_bodies
 from aionn.graph.axes.padding import Attempt, attempt_padding, length_axis, named_masks, rule_of
 from aionn.graph.axes.rules import PadRule, RowRule
-from aionn.tensors import TensorSpec
+from aionn.types.tensors import TensorSpec
 
 _MOST_MASKS = 3
 _MOST_REPAIRS = 4

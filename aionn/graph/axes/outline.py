@@ -21,7 +21,7 @@ from aionn.graph.flatten import flatten
 from aionn.graph.model import Graph
 from aionn.graph.specs import numpy_dtype, spec_of
 from aionn.graph.weights import RAW_DATA, is_stub, locate
-from aionn.tensors import Array, TensorSpec
+from aionn.types.tensors import Array, TensorSpec
 
 if TYPE_CHECKING:
     from aionn.graph.analysis import Analysis

@@ -17,7 +17,7 @@ from aionn.graph.axes.proof import Claim, Findings, prove
 from aionn.graph.axes.rules import PadRule, Refusal, RowRule
 from aionn.graph.axes.step import PADDING
 from aionn.graph.axes.values import Region, Zone
-from aionn.tensors import TensorSpec
+from aionn.types.tensors import TensorSpec
 
 _MOST_MASKS = 3
 # A call with larger numbers is not padded, because a few products of them may outweigh any mask.

@@ -13,7 +13,7 @@ from aionn.graph.axes.proof import Claim, Findings, prove
 from aionn.graph.axes.rules import Refusal, RowRule
 from aionn.graph.axes.sizes import Effort
 from aionn.graph.axes.step import ROWS
-from aionn.tensors import Dimension, TensorSpec
+from aionn.types.tensors import Dimension, TensorSpec
 
 Axes = Mapping[str, int]
 Stated = Mapping[str, int | None]

@@ -14,7 +14,7 @@ import numpy as np
 from aionn.graph.axes.conditions import MaskCheck
 from aionn.graph.axes.contents import ORDINARY, POSITIVE, Content, join, spanning
 from aionn.graph.axes.sizes import ONE, Size, Sum
-from aionn.tensors import Array
+from aionn.types.tensors import Array
 
 MOST_ELEMENTS = 64
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from aionn.graph.flat import FlatGraph, FlatNode
 from aionn.graph.specs import UNKNOWN, spec_of, without_shape
-from aionn.tensors import Dimension, TensorSpec
+from aionn.types.tensors import Dimension, TensorSpec
 
 # Infers a body from the specs of its inputs, and gives those of its outputs.
 InferBody: TypeAlias = Callable[[FlatGraph, Sequence[TensorSpec]], list[TensorSpec]]

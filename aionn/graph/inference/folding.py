@@ -18,7 +18,7 @@ from onnx import numpy_helper
 from aionn.graph.flat import FlatNode
 from aionn.graph.formula import slice_range
 from aionn.graph.inference.symbols import LONGEST_EXPRESSION, Size
-from aionn.tensors import Array, Shape
+from aionn.types.tensors import Array, Shape
 
 MOST_ELEMENTS = 64
 _ARITHMETIC = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": operator.floordiv}

@@ -21,7 +21,7 @@ from aionn.graph.flat import FlatNode
 from aionn.graph.formula import slice_range
 from aionn.graph.inference.folding import calculate, is_natural, plain, slice_arguments, symbolic
 from aionn.graph.inference.symbols import Size, Symbols
-from aionn.tensors import Array
+from aionn.types.tensors import Array
 
 Sizes: TypeAlias = Sequence[Size | None]
 

@@ -32,7 +32,7 @@ from aionn.graph.inference.symbols import Size, Symbols
 from aionn.graph.opsets import schema_of
 from aionn.graph.specs import UNKNOWN, element_type, numpy_dtype, spec_of, type_of, without_shape
 from aionn.graph.weights import is_stub
-from aionn.tensors import Array, Shape, TensorSpec
+from aionn.types.tensors import Array, Shape, TensorSpec
 
 _FOLLOWED_TYPES = (np.dtype(np.int64), np.dtype(np.int32), np.dtype(np.bool_))
 _cached_type = functools.lru_cache(maxsize=4096)(type_of)

@@ -1,0 +1,1 @@
+"""Running the calls that wait together as one."""

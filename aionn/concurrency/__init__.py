@@ -1,0 +1,1 @@
+"""Signals, fibers, events and threads, and the bridge to event loops."""

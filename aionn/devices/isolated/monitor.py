@@ -1,0 +1,157 @@
+"""The life of one child process, from its start to its reaping, on a thread that lasts as long."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from aionn.concurrency.process import scratch_prefix, start_thread
+from aionn.concurrency.signals import Signal
+from aionn.devices.hosting.answers import Lost
+from aionn.devices.hosting.messages import Failure, Traits
+from aionn.devices.isolated.channel import Channel
+from aionn.types.codes import ResultCode
+from aionn.types.errors import UnavailableDeviceError
+
+_BOOTSTRAP = Path(__file__).absolute().with_name("bootstrap.py")
+_LONGEST_START = 120.0
+_ROUND_SECONDS = 1.0
+
+
+class ProcessMonitor:
+    """Linux kills the child when the thread that started it ends, so no worker may be that thread.
+
+    Attributes:
+        ready: Gives the traits of the device, once it is open.
+        ended: Gives how the child ended, in words, once it has been reaped.
+    """
+
+    def __init__(self, name: str, order: tuple[str | bytes, int]) -> None:
+        self.ready: Signal[Traits] = Signal()
+        self.ended: Signal[str] = Signal()
+        self.ended_at = 0.0
+        self._name = name
+        self._order = order
+        self._owner = os.getpid()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._doomed = threading.Event()
+        self.notes, self._their_notes = socket.socketpair(type=socket.SOCK_DGRAM)
+        self.notes.setblocking(False)
+
+    def start(self, delay: float, each_round: Callable[[], None]) -> None:
+        self._thread = start_thread(f"aionn-{self._name}-monitor", lambda: self._keep(delay, each_round))
+
+    @property
+    def pid(self) -> int | None:
+        return None if self._process is None or self.ended.done else self._process.pid
+
+    @property
+    def was_killed(self) -> bool:
+        return self._process is not None and self._process.returncode == -signal.SIGKILL
+
+    def kill(self) -> None:
+        if os.getpid() == self._owner:
+            # Set first and read second, while `_keep` does the reverse: one of the two kills.
+            self._doomed.set()
+            if self._process is not None:
+                self._process.kill()
+
+    def join(self, seconds: float | None = None) -> None:
+        if self._thread is not threading.current_thread():
+            self._thread.join(seconds)
+
+    def _keep(self, delay: float, each_round: Callable[[], None]) -> None:
+        refusal: BaseException | None = None
+        with contextlib.ExitStack() as closing:
+            closing.enter_context(self._their_notes)
+            try:
+                if not self._doomed.wait(delay):
+                    ours, theirs = socket.socketpair()
+                    lifeline = closing.enter_context(contextlib.closing(Channel(ours, asks=True)))
+                    with theirs, self._their_notes:
+                        self._process = self._spawn(theirs.fileno(), self._their_notes.fileno())
+                    self.ready.settle(self._greet(lifeline))
+                    self._watch(ours, self._process, each_round)
+            except (EOFError, ConnectionError):
+                pass
+            except Exception as error:
+                refusal = error
+            fate = self._reap()
+        refusal = None if self.ready.done else self._why_not_ready(refusal, fate)
+        self.ended_at = time.monotonic()
+        self.ended.settle(fate)
+        self.ready.settle(error=refusal)
+
+    def _spawn(self, lifeline: int, notes: int) -> subprocess.Popen[bytes]:
+        if not sys.executable or getattr(sys, "frozen", False):
+            raise UnavailableDeviceError("this program has no Python interpreter to start")
+        # The last entry finds aionn even if it came from a working directory that has been left since.
+        path = [*(entry for entry in sys.path if isinstance(entry, str)), str(_BOOTSTRAP.parents[3])]
+        return subprocess.Popen(
+            [sys.executable, "-P", str(_BOOTSTRAP), *map(str, (self._owner, lifeline, notes)), *path],
+            stdin=subprocess.DEVNULL,
+            pass_fds=(lifeline, notes),
+            # Out of reach of the terminal's Ctrl-C, which is for the parent to handle.
+            start_new_session=True,
+            env={**os.environ, "ORT_DISABLE_TELEMETRY": "1"},
+        )
+
+    def _greet(self, lifeline: Channel) -> Traits:
+        deadline = time.monotonic() + _LONGEST_START
+
+        def tick() -> None:
+            if self._doomed.is_set() or (self._process is not None and self._process.poll() is not None):
+                raise EOFError
+            if time.monotonic() > deadline:
+                raise UnavailableDeviceError(f"it did not open within {_LONGEST_START:g} s")
+
+        lifeline.send(self._order, tick)
+        answer: Traits | Failure = lifeline.receive(tick)
+        if isinstance(answer, Failure):
+            raise answer._replace(code=ResultCode.UNAVAILABLE_DEVICE).error()
+        return answer
+
+    def _watch(
+        self, lifeline: socket.socket, child: subprocess.Popen[bytes], each: Callable[[], None]
+    ) -> None:
+        lifeline.settimeout(_ROUND_SECONDS)
+        # Polled too, because a forked process may hold the child's end of the lifeline open.
+        while not self._doomed.is_set() and child.poll() is None:
+            with contextlib.suppress(TimeoutError):
+                lifeline.recv(1)
+                return
+            each()
+
+    def _reap(self) -> str:
+        if self._process is None:
+            return "was stopped"
+        self._process.kill()
+        status = self._process.wait()
+        for leftover in Path(tempfile.gettempdir()).glob(f"{scratch_prefix(self._process.pid)}*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        if status >= 0:
+            return f"exited with status {status}"
+        names = {member.value: member.name for member in signal.Signals}
+        return f"was killed by {names.get(-status, f'signal {-status}')}"
+
+    def _why_not_ready(self, error: BaseException | None, fate: str) -> BaseException:
+        reason = None if error is None else str(error)
+        with contextlib.suppress(OSError):
+            reason = reason or self.notes.recv(4096).decode(errors="replace")
+        if not reason and (self._process is None or self.was_killed):
+            return Lost(begun=False)
+        refusal = UnavailableDeviceError(
+            f"device {self._name!r} cannot start: {reason or f'its process {fate}'}"
+        )
+        refusal.__cause__ = error and (error.__cause__ or error)
+        return refusal

@@ -1,0 +1,1 @@
+"""The way of a call from `submit` to `finish`."""

@@ -1,1 +1,0 @@
-"""Letting calls that wait together share a run."""

@@ -1,0 +1,1 @@
+"""Result codes, errors, reports and tensor specs."""
