@@ -6,10 +6,9 @@ from aionn.default import allocate, download, list_devices, load, register_op, s
 from aionn.devices import Device
 from aionn.devices.registry import DeviceInfo
 from aionn.dispatch.executions import Burst, Execution
-from aionn.engine import Engine
+from aionn.engine import CompiledModel, Engine
 from aionn.memory.copying import copy
 from aionn.memory.memory import Memory
-from aionn.model import CompiledModel
 from aionn.planning import PlacedNode, Plan, Step, Temporary
 from aionn.types.codes import Priority, ResultCode
 from aionn.types.errors import (

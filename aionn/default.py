@@ -12,12 +12,11 @@ from aionn.concurrency import loops
 from aionn.concurrency.signals import Signal
 from aionn.devices.contract import Device
 from aionn.devices.registry import DeviceInfo, survey
-from aionn.engine import Engine
+from aionn.engine import CompiledModel, Engine
 from aionn.graph import ModelSource
 from aionn.inputs import Table
 from aionn.loading.load import Progress, start_download
 from aionn.memory.memory import Memory
-from aionn.model import CompiledModel
 from aionn.types.codes import Priority
 from aionn.types.tensors import TensorSpec
 from aionn.types.usage import Stats

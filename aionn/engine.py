@@ -14,7 +14,7 @@ from aionn.concurrency import loops, machine
 from aionn.devices.checks import threads_or_all
 from aionn.devices.contract import Device
 from aionn.dispatch import allocation
-from aionn.dispatch.handle import Dispatcher
+from aionn.dispatch.handle import ModelHandle
 from aionn.dispatch.model import models_of
 from aionn.dispatch.tracing import Trace
 from aionn.execution.options import check_priority
@@ -26,7 +26,7 @@ from aionn.loading.cache import check_cache_dir
 from aionn.loading.load import Loading
 from aionn.loading.placement import Request
 from aionn.memory.memory import Memory
-from aionn.model import CompiledModel
+from aionn.model import CallableModel
 from aionn.types.arguments import check_count, check_seconds
 from aionn.types.codes import Priority
 from aionn.types.errors import BadDataError, BadStateError
@@ -76,7 +76,7 @@ class Engine:
     @property
     def in_flight(self) -> int:
         """How many executions have begun and not ended."""
-        return sum(len(model.running) for model in models_of(self._runtime))
+        return sum(len(model.calls) for model in models_of(self._runtime))
 
     def stats(self) -> Stats:
         """Queue depths, batch sizes, latencies, fallbacks and refusals, for each model and device."""
@@ -165,7 +165,7 @@ class Engine:
         except BaseException:
             loading.abandon()
             raise
-        return CompiledModel(self, Dispatcher(loading.result.result(), priority))
+        return CompiledModel(self, ModelHandle(loading.result.result(), priority))
 
     async def allocate(
         self, roles: Iterable[TensorSpec], shape: Sequence[int | None] | None = None
@@ -203,6 +203,19 @@ class Engine:
 
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
+
+
+class CompiledModel(CallableModel):
+    """A loaded model. Any number of tasks, on any number of event loops, may await it at once."""
+
+    def __init__(self, engine: Engine, handle: ModelHandle) -> None:
+        super().__init__(handle)
+        self._engine = engine
+
+    @property
+    def engine(self) -> Engine:
+        """The engine that loaded it."""
+        return self._engine
 
 
 def _by_name(usages: Iterable[tuple[str, Usage]]) -> dict[str, Usage]:

@@ -1,17 +1,17 @@
-"""A model that is ready to run."""
+"""The methods of `CompiledModel`, which `engine.py` completes with the one that gives its engine."""
 
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from numpy import ndarray
 
 from aionn.batching.settings import BatchingStatus
 from aionn.concurrency import loops
 from aionn.dispatch.executions import Burst, Execution
-from aionn.dispatch.handle import Dispatcher
+from aionn.dispatch.handle import ModelHandle
 from aionn.dispatch.streaming import stream
 from aionn.inputs import Table, is_table
 from aionn.inputs.samples import make_up_inputs
@@ -24,19 +24,13 @@ from aionn.types.report import Measurement
 from aionn.types.tensors import TensorSpec
 from aionn.types.usage import Usage
 
-if TYPE_CHECKING:
-    from aionn.engine import Engine
-
 _WARM_UP_RUNS = 3
 
 
-class CompiledModel:
-    """A loaded model. Any number of tasks, on any number of event loops, may await it at once."""
-
-    def __init__(self, engine: Engine, dispatcher: Dispatcher) -> None:
-        self._engine = engine
-        self._dispatcher = dispatcher
-        self._loaded = dispatcher.loaded
+class CallableModel:
+    def __init__(self, handle: ModelHandle) -> None:
+        self._handle = handle
+        self._loaded = handle.model
         self._positions = [name for name, spec in self.inputs.items() if spec.required]
 
     @property
@@ -63,12 +57,7 @@ class CompiledModel:
     @property
     def plan(self) -> Plan:
         """Which device runs which nodes now. Print it to see why."""
-        return self._loaded.plan
-
-    @property
-    def engine(self) -> Engine:
-        """The engine that loaded it."""
-        return self._engine
+        return self._loaded.deployment.plan
 
     @property
     def alive(self) -> bool:
@@ -77,7 +66,7 @@ class CompiledModel:
             self._loaded.check_usable()
         except BadStateError:
             return False
-        return all(device.driver.alive for device in self._loaded.devices.values())
+        return all(device.driver.alive for device in self._loaded.deployment.devices.values())
 
     @property
     def batching(self) -> BatchingStatus:
@@ -99,7 +88,7 @@ class CompiledModel:
                 named = {self._positions[0]: values[0]}
             else:
                 named = self._loaded.matcher.name_arguments(values, named)
-        return await self._dispatcher.run(named, None, self._dispatcher.defaults)
+        return await self._handle.run(named, None, self._handle.defaults)
 
     async def run(
         self,
@@ -117,8 +106,8 @@ class CompiledModel:
         in its place chooses the outputs to return, in that order. Inputs and buffers are borrowed until the
         await ends. Times are seconds.
         """
-        dispatcher = self._dispatcher
-        return await dispatcher.run(inputs, outputs, dispatcher.options(timeout, priority, loop_timeout))
+        handle = self._handle
+        return await handle.run(inputs, outputs, handle.options(timeout, priority, loop_timeout))
 
     def execution(
         self,
@@ -130,8 +119,8 @@ class CompiledModel:
         loop_timeout: float | None = None,
     ) -> Execution:
         """Bind the arguments of `run` now, to compute later and as often as needed."""
-        dispatcher = self._dispatcher
-        return Execution(dispatcher, inputs, outputs, dispatcher.options(timeout, priority, loop_timeout))
+        handle = self._handle
+        return Execution(handle, inputs, outputs, handle.options(timeout, priority, loop_timeout))
 
     def map(
         self,
@@ -152,15 +141,15 @@ class CompiledModel:
         if concurrency is None:
             verifier, workers = (
                 self._loaded.verifier,
-                max(d.pool.workers for d in self._loaded.devices.values()),
+                max(d.pool.workers for d in self._loaded.deployment.devices.values()),
             )
             concurrency = (
                 2 * workers * (verifier.settings.max_size if verifier and verifier.status.enabled else 2)
             )
             concurrency = max(1, min(concurrency, self._loaded.runtime.cpu.pool.max_pending))
-        options = self._dispatcher.options(timeout, priority, loop_timeout)
+        options = self._handle.options(timeout, priority, loop_timeout)
         return stream(
-            self._dispatcher, items, options, check_count("concurrency", concurrency, least=1), return_errors
+            self._handle, items, options, check_count("concurrency", concurrency, least=1), return_errors
         )
 
     async def warm_up(self, inputs: Mapping[str, Any] | Table | None = None) -> None:
@@ -169,7 +158,7 @@ class CompiledModel:
         Without `inputs`, valid-looking ones are made up, which a model may refuse with `BAD_DATA`.
         """
         self._loaded.check_usable()
-        if not self._loaded.takes_own_runs:
+        if not self._loaded.deployment.takes_own_runs:
             return
         if inputs is None:
             made_up = self._loaded.runtime.background.call(
@@ -195,7 +184,7 @@ class CompiledModel:
 
     def burst(self) -> Burst:
         """For many runs in a row: `async with model.burst() as burst: await burst.run(...)`."""
-        return Burst(self._dispatcher)
+        return Burst(self._handle)
 
     async def aclose(self) -> None:
         """Cancel this model's work and free its memory."""

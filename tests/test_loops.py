@@ -199,8 +199,8 @@ async def test_tasks_of_a_closed_loop_may_be_collected_at_any_moment():
 
         async def collect_while_a_call_is_queued():
             await until(lambda: not model.engine.in_flight)
-            is_full = WorkerPool.is_full
-            WorkerPool.is_full = lambda lane: (gc.collect(), is_full(lane))[1]
+            check_room = WorkerPool.check_room
+            WorkerPool.check_room = lambda lane: (gc.collect(), check_room(lane))[1]
             await asyncio.gather(*(model(row) for _ in range(2)))
 
         gc.disable()

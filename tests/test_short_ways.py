@@ -183,7 +183,8 @@ async def test_a_call_that_joins_a_batch_at_the_last_moment_reports_no_negative_
     async with aionn.Engine(threads=1, inline=False) as engine:
         model = await engine.load(models.double(), batch=True)
         await asyncio.gather(*(model.run(x(1)) for _ in range(8)))
-        model._loaded.batcher.crowded, model._loaded.batcher._lock = True, SlowForWorkers()
+        batcher = model._loaded.deployment.batcher
+        batcher.crowded, batcher._lock = True, SlowForWorkers()
         first = await begin(model.run(x(1), timeout=timeout))
         await until(arrived.is_set)
         await asyncio.sleep(0.01)

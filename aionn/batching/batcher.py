@@ -1,214 +1,229 @@
-"""Where calls wait for a worker, and become a batch at the moment that one is free."""
+"""`Batcher`: where calls wait for a worker, and become a batch at the moment that one is free."""
 
 from __future__ import annotations
 
-import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from time import perf_counter
-from typing import Any
 
-from aionn.batching.batch import Crew, Run, depart
-from aionn.batching.queue import BatchKey, BatchQueue, Limits
-from aionn.batching.seat import CallSeat, Seat
-from aionn.batching.tuner import BatchSizeTuner
-from aionn.batching.verifier import BatchVerifier
-from aionn.execution.call import Call
-from aionn.execution.profiles import Profile
-from aionn.execution.runner import Values
+from aionn.batching.batch import Batch, BatchRunner
+from aionn.batching.queue import BatchQueue, Limits
+from aionn.concurrency import loops
+from aionn.execution.call import WAITING, Call
+from aionn.execution.profiles import BatchKey
 from aionn.execution.stats import CallStats
-from aionn.scheduling.costs import Costs
 from aionn.scheduling.pool import WorkerPool
 from aionn.scheduling.queue import Job, Share
-from aionn.telemetry.counters import Counters
+from aionn.telemetry import log
 from aionn.types.codes import Priority
 
-# What waits is parted among the workers only if each part then runs for this long.
-_WORTH_PARTING_SECONDS = 0.0005
+# What waits is divided among the workers only if each part then runs for this long.
+_WORTH_DIVIDING_SECONDS = 0.0005
+# Another task that calls this soon after an inline call was already waiting for its turn.
+_TOGETHER_SECONDS = 0.0001
 
 
 class Batcher:
-    """There is no timer. A ticket stands in a lane for the waiting calls, and its turn makes the batch.
+    """Each priority has a queue of calls, and while that holds any, one *dispatch job* in a worker pool.
 
-    `pools` are those of the plan's steps, in order. The first counts the waiting calls as pending.
+    When a worker gets to that job, it takes the next batch from the queue and collates it.
+
+    Attributes:
+        backlog: The waiting calls, less one for each dispatch job, which the pool counts itself.
+        crowded: Calls have lately come together. While they do not, they skip the queue.
+        last_inline: When the last inline call ended.
     """
 
-    def __init__(
-        self,
-        verifier: BatchVerifier,
-        pools: Mapping[WorkerPool, Share],
-        counters: Counters,
-        run: Run,
-        run_singly: Run,
-    ) -> None:
-        self.verifier = verifier
-        # Whether calls have lately come together. While they don't, they skip the ticket.
+    def __init__(self, runner: BatchRunner, pools: Mapping[WorkerPool, Share], *, has_loop: bool) -> None:
+        """`pools` are those of the plan's steps, in order. The first counts the backlog as pending."""
+        self.runner = runner
+        self.backlog = 0
         self.crowded = True
-        # The waiting calls, less those that a lane counts by their tickets.
-        self.beyond_tickets = 0
+        self.last_inline = 0.0
+        self._verifier = runner.verifier
+        self._has_loop = has_loop
         self._pools = pools
-        self._pool = next(iter(pools))
-        self._counters = counters
+        self._first_pool = next(iter(pools))
         self._lock = threading.Lock()
-        # By priority: a batch never mixes them. A room that holds calls has exactly one ticket.
-        self._rooms = [BatchQueue[Seat[Any]]() for _ in Priority]
-        self._tickets: list[tuple[Job[None], WorkerPool] | None] = [None for _ in Priority]
-        self._costs = Costs()
-        self._crew = Crew(verifier, run, run_singly, self._costs.guess, self._observe)
-        self._growth = BatchSizeTuner()
-        self._usual_batch = self._largest_batch = 0.0
+        self._queues = [BatchQueue() for _ in Priority]
+        self._jobs: list[tuple[Job[list[Batch]], WorkerPool] | None] = [None for _ in Priority]
+        self._last_task = 0
 
-    def has_company(self) -> bool:
-        if not self.verifier.enabled:
+    def is_alone(self) -> bool:
+        """For a call that could run inline. Such calls never wait, so the queue cannot tell."""
+        if self.crowded and self._verifier.enabled:
             return False
-        if self.crowded:
-            return True
-        for pool in self._pools:  # noqa: SIM110 (a generator would cost a lone caller half a microsecond)
-            if pool.running or pool.queue.size:
-                return True
-        return False
+        if (task := loops.task_id()) != self._last_task:
+            self._last_task = task
+            self.crowded = perf_counter() - self.last_inline < _TOGETHER_SECONDS
+        return not self.crowded
 
-    def is_oversized(self, values: Values) -> bool:
-        """Whether the call is to run in parts."""
-        verifier = self.verifier
-        return (
-            verifier.collator.count(values) > verifier.settings.max_size
-            and verifier.is_proved
-            and verifier.enabled
-        )
+    def takes(self, call: Call) -> bool:
+        """Whether the call may share a run, or be run in parts."""
+        if call.bindings is not None and call.bindings.has_device_values:
+            return False
+        return self._verifier.enabled and not (self._has_loop and call.options.loop_timeout is not None)
 
-    def seat(self, call: Call, values: Values, profile: Profile) -> CallSeat | None:
-        """Let the call wait for company. None if it should just run."""
-        if not self.has_company():
-            return None
-        if (fit := profile.fit) is None:
-            found = self.verifier.collator.fit(values)
-            self.verifier.note_fit(found if isinstance(found, str) else None)
-            if isinstance(found, str) or found.rows >= self.verifier.settings.max_size:
-                return None
-            fit = found
-        if len(values) == len(self.verifier.collator.rows.input_axes):
-            profile.fit = fit
-        seat = CallSeat(call, values, fit, self._pool.name)
-        if call.deadline < math.inf:
-            self._check_deadline(call, fit)
-        if not self.add(seat, bounded=not call.stats.admitted):
-            raise self._pool.refusal()
-        call.stopped.when_done(partial(self.leave, seat))
-        return seat
-
-    def add(self, seat: Seat[Any], *, bounded: bool) -> bool:
-        """False if it is `bounded` and the queue is full."""
-        priority, pool = seat.priority, self._pool
-        with self._lock:
-            if bounded and pool.is_full():
-                return False
-            if self._tickets[priority] is None:
-                self._issue_ticket(priority)
+    def key_of(self, call: Call) -> BatchKey | None:
+        """None if it should not wait for a batch: it has no company, or shapes that cannot be collated."""
+        if not self.crowded:
+            for pool in self._pools:
+                if pool.running or pool.queue.size:
+                    break
             else:
-                self.beyond_tickets = pool.waiting_elsewhere[self] = self.beyond_tickets + 1
-            self._rooms[priority].add(seat)
-        if seat.stopped:  # Closing the model stopped it before there was a room to leave.
-            self.leave(seat)
-        return True
+                return None
+        if call.profile.key is not None:
+            return call.profile.key
+        verifier = self._verifier
+        key = verifier.collator.key_of(call.inputs)
+        verifier.note_key(key if isinstance(key, str) else None)
+        if isinstance(key, str) or key.rows >= verifier.settings.max_size:
+            return None
+        if len(call.inputs) == len(verifier.collator.rows.input_axes):  # Then it depends on no value.
+            call.profile.key = key
+        return key
 
-    def leave(self, seat: Seat[Any]) -> None:
-        seat.stopped = True
-        room = self._rooms[seat.priority]
+    def is_oversized(self, call: Call) -> bool:
+        verifier = self._verifier
+        if call.profile.key is not None or not verifier.is_proved:
+            return False
+        return verifier.collator.count_rows(call.inputs) > verifier.settings.max_size
+
+    def expected_seconds(self, key: BatchKey, priority: Priority) -> tuple[float, float]:
+        """How long a new call would wait, and how long its batch would run. Zero where that is unknown."""
+        tuner, own = self.runner.tuner, key.elements
+        batch = max(own, round(tuner.usual_elements))
+        ahead = sum([queue.elements for queue in self._queues[priority:]])
+        # Calls that do not even fill the next batch are not a backlog.
+        if ahead <= batch or not (seconds := tuner.seconds_for(batch)):
+            return 0.0, 0.0
+        each = ahead / self._first_pool.workers
+        # A burst may make far larger batches than any so far, and those may cost little more.
+        possible = min(each, own / key.rows * self._verifier.settings.max_size)
+        doubt = min(1.0, 2 * max(own, tuner.most_elements) / possible)
+        return doubt * each * seconds / batch, seconds
+
+    def add(self, call: Call, key: BatchKey) -> None:
+        priority = call.options.priority
+        call.key = key
+        call.move(WAITING, self._withdraw)
         with self._lock:
-            if was_waiting := room.remove(seat):
-                if not room and (held := self._tickets[seat.priority]) is not None:
-                    held[1].withdraw(held[0])
-                    self._tickets[seat.priority] = None
-                self._recount()
-        if was_waiting:
-            seat.go_alone()
-        elif (batch := seat.batch) is not None:
-            batch.leave(seat)
+            call.waiting_since = perf_counter()
+            if self._jobs[priority] is None:
+                self._submit_job(priority)
+            else:
+                self.backlog = self._first_pool.backlogs[self] = self.backlog + 1
+            self._queues[priority].add(call, key)
+        if call.stop_reason is not None:
+            self._withdraw(call)
 
-    def observe_single(self, profile: Profile, seconds: float) -> None:
-        if profile.fit is not None:
-            self._costs.observe(profile.fit.elements, seconds)
+    def observe_single(self, call: Call, stats: CallStats) -> None:
+        if (key := call.key or call.profile.key) is not None:
+            self.runner.tuner.observe(key.elements, stats.driver_time, stats.threads)
+
+    def _withdraw(self, call: Call) -> None:
+        priority = call.options.priority
+        with self._lock:
+            if not self._queues[priority].remove(call):
+                return
+            if not self._queues[priority] and (queued := self._jobs[priority]) is not None:
+                queued[1].withdraw(queued[0])
+                self._jobs[priority] = None
+            self._recount()
+        self._end_wait([call], perf_counter())
+        self.runner.route(call)
 
     def _recount(self) -> None:
-        self.beyond_tickets = sum([len(room) - 1 for room in self._rooms if room])
-        if self.beyond_tickets:
-            self._pool.waiting_elsewhere[self] = self.beyond_tickets
+        self.backlog = sum(map(len, self._queues)) - sum([job is not None for job in self._jobs])
+        if self.backlog:
+            self._first_pool.backlogs[self] = self.backlog
         else:
-            self._pool.waiting_elsewhere.pop(self, None)
+            self._first_pool.backlogs.pop(self, None)
 
-    def _issue_ticket(self, priority: Priority) -> None:
+    def _submit_job(self, priority: Priority) -> None:
         """At the back of the line, or a backlog of calls would keep other models out."""
         # Where the plan is slowest, or single calls would hurry through its first step and pile up there.
-        pool = max(self._pools, key=_load) if len(self._pools) > 1 else self._pool
-        ticket = Job(_nothing, priority, self._pools[pool])
-        # A callback, so that the worker is free again when the batch's first step is queued.
-        ticket.subscribe(partial(self._take_turn, ticket, pool))
-        pool.submit(ticket)
-        self._tickets[priority] = ticket, pool
+        pool = max(self._pools, key=_load) if len(self._pools) > 1 else self._first_pool
+        taken: list[Call] = []
+        job: Job[list[Batch]] = Job(lambda _: self._dispatch(job, pool, taken), priority, self._pools[pool])
+        # The batches start in the callback, so the worker is free again when their first step is queued.
+        job.subscribe(partial(self._start, job, taken))
+        pool.submit(job)
+        self._jobs[priority] = job, pool
 
-    def _take_turn(self, ticket: Job[None], pool: WorkerPool) -> None:
-        priority = ticket.priority
-        room = self._rooms[priority]
+    def _dispatch(self, job: Job[list[Batch]], pool: WorkerPool, taken: list[Call]) -> list[Batch]:
+        """Fill `taken`, and collate. It leaves there the calls that are in no batch."""
+        queue = self._queues[job.priority]
         with self._lock:
-            if self._tickets[priority] != (ticket, pool):  # Its calls left just as a worker took it.
-                return
-            self._tickets[priority] = None
-            now = perf_counter()  # Under the lock, so that no seat came later.
-            seats = room.take(self._limits(room, pool, now))
-            self.crowded = len(seats) > 1 or bool(room)
-            if room:
-                self._issue_ticket(priority)
-                if len(seats) == 1:
-                    self.verifier.note_unmatched(seats[0].fit, room.oldest().fit)
-            self._recount()
-        for seat in seats:
-            seat.until = now
-            # The clock's thread may be late, and work whose deadline has passed must not start.
-            if now >= seat.deadline:
-                seat.stopped = True
-        depart(self._crew, seats)
+            if self._jobs[job.priority] != (job, pool):  # Its calls left just as a worker took it.
+                return []
+            self._jobs[job.priority] = None
+            now = perf_counter()  # Under the lock, so that no call came later.
+            try:
+                taken += queue.take(self._limits(queue, pool, now))
+                if queue:
+                    self._submit_job(job.priority)
+            except BaseException:  # No job is left that would come for the others.
+                taken += queue.clear()
+                raise
+            finally:
+                self._recount()
+            self.crowded = len(taken) > 1 or bool(queue)
+            if queue and len(taken) == 1:
+                self._verifier.note_unmatched(taken[0].key, queue.oldest()[1])
+        self._end_wait(taken, now)
+        groups = self._groups([call for call in taken if call.stop_reason is None and now < call.deadline])
+        batches = [Batch(self.runner, group) for group in groups]
+        batched = set[Call]().union(*groups)
+        taken[:] = [call for call in taken if call not in batched]
+        return batches
 
-    def _limits(self, room: BatchQueue[Seat[Any]], pool: WorkerPool, now: float) -> Limits:
-        verifier = self.verifier
-        elements = self._growth.limit()
-        # Several one-thread batches at once beat one batch on all threads.
-        free = pool.workers - max(len(pool.running), len(self._crew.under_way))
-        if free > 1:
-            parts = min(free, (self._costs.guess(room.elements) or 0.0) // _WORTH_PARTING_SECONDS)
-            if parts > 1:
-                elements = min(elements, room.elements / parts + room.oldest().fit.elements / 2)
-        rows = verifier.settings.max_size if verifier.enabled else 0
-        return Limits(rows, elements, verifier.padding, now, self._costs.guess)
-
-    def _check_deadline(self, call: Call, fit: BatchKey) -> None:
-        call.raise_if_stopped()
-        own = fit.elements
-        batch = max(own, round(self._usual_batch))
-        ahead = sum([room.elements for room in self._rooms[call.options.priority :]])
-        # Calls that do not even fill the next batch are not a backlog.
-        if ahead <= batch or not (seconds := self._costs.guess(batch)):
+    def _start(self, job: Job[list[Batch]], others: list[Call]) -> None:
+        if job.error is not None:
+            error = log.internal_error(job.error)
+            for call in others:
+                self.runner.complete(call, None, error._again())
             return
-        each = ahead / self._pool.workers
-        # A burst may make far larger batches than any so far, and those may cost little more.
-        possible = min(each, own / fit.rows * self.verifier.settings.max_size)
-        doubt = min(1.0, 2 * max(own, self._largest_batch) / possible)
-        call.refuse_if_late(self._pool, doubt * each * seconds / batch, seconds)
+        for batch in job.result():
+            batch.start()
+        self.runner.route_alone(others)
 
-    def _observe(self, elements: int, calls: int, stats: CallStats) -> None:
-        self._counters.batched(stats.batch_size, calls)
-        self._costs.observe(elements, stats.driver_time)
-        self._usual_batch += (elements - self._usual_batch) / (4 if self._usual_batch else 1)
-        self._largest_batch = max(self._largest_batch, elements)
-        # A run that had several threads would make its size look better than it is.
-        if stats.threads == 1:
-            self._growth.observe(elements, stats.driver_time)
+    def _groups(self, calls: list[Call]) -> list[list[Call]]:
+        """Those of two or more that their values allow to share a run."""
+        verifier, collator = self._verifier, self._verifier.collator
+        if len(calls) < 2 or not verifier.enabled:
+            return []
+        if collator.rows.values:
+            waiting, calls = calls, [call for call in calls if collator.may_join(call.inputs)]
+            verifier.note_kept_out(len(waiting) - len(calls))
+        groups, lengths = {0: calls}, [call.key.length for call in calls if call.key is not None]
+        if len(set(lengths)) > 1:
+            # A call that may not be padded can still share a run with others of its own length.
+            groups, longest = {}, max(lengths)
+            for call, length in zip(calls, lengths, strict=True):
+                is_padded = length < longest and verifier.padding and collator.may_pad(call.inputs)
+                groups.setdefault(longest if is_padded else length, []).append(call)
+        return [group for group in groups.values() if len(group) > 1]
+
+    def _end_wait(self, calls: Sequence[Call], now: float) -> None:
+        for call in calls:
+            call.batch_wait += now - call.waiting_since
+            if call.stats is not None:
+                call.stats.add_span("queue", self._first_pool.name, call.waiting_since, now)
+
+    def _limits(self, queue: BatchQueue, pool: WorkerPool, now: float) -> Limits:
+        verifier, tuner = self._verifier, self.runner.tuner
+        elements = tuner.limit()
+        # Several one-thread batches at once beat one batch on all threads. This job's worker counts as free.
+        free = pool.workers - max(len(pool.running) - 1, len(self.runner.running))
+        if free > 1:
+            parts = min(free, (tuner.seconds_for(queue.elements) or 0.0) // _WORTH_DIVIDING_SECONDS)
+            if parts > 1:
+                elements = min(elements, queue.elements / parts + queue.oldest()[1].elements / 2)
+        rows = verifier.settings.max_size if verifier.enabled else 0
+        return Limits(rows, elements, verifier.padding, now, tuner.seconds_for)
 
 
 def _load(pool: WorkerPool) -> float:
     return (len(pool.running) + pool.queue.size) / pool.workers
-
-
-def _nothing(_threads: int) -> None:
-    pass

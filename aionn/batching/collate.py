@@ -1,4 +1,4 @@
-"""Joining calls' inputs into a batch, and parting its outputs again."""
+"""`Collator`: collating calls' inputs into a batch, and splitting its outputs again."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aionn.batching.queue import BatchKey
-from aionn.execution.runner import Values
+from aionn.execution.context import Values
+from aionn.execution.profiles import BatchKey
 from aionn.graph.axes import PadRule, RowRule
 from aionn.types.errors import OpFailedError
 from aionn.types.tensors import Array
@@ -42,7 +42,7 @@ class Collator:
     rows: RowRule
     padding: PadRule | None
 
-    def fit(self, values: Values) -> BatchKey | str:
+    def key_of(self, values: Values) -> BatchKey | str:
         """For a call that must run alone, sentences that say why."""
         row_axes = self.rows.input_axes
         for name, axis in row_axes.items():
@@ -84,11 +84,11 @@ class Collator:
         assert self.padding is not None
         return all(check.holds(values) for check in self.padding.checks)
 
-    def join(self, calls: Sequence[Values], fits: Sequence[BatchKey]) -> Values:
+    def collate(self, calls: Sequence[Values], keys: Sequence[BatchKey]) -> Values:
         """All of it is a copy, so that a call may leave while its batch runs."""
         row_axes = self.rows.input_axes
         joined = {name: copy.deepcopy(value) for name, value in calls[0].items() if name not in row_axes}
-        longest = max(lengths := {fit.length for fit in fits})
+        longest = max(lengths := {key.length for key in keys})
         padding = self.padding if len(lengths) > 1 else None
         for name, axis in row_axes.items():
             parts = [values[name] for values in calls]
@@ -98,16 +98,16 @@ class Collator:
                 joined[name] = _stacked(parts, axis)
         return joined
 
-    def own_inputs(self, joined: Values, fits: Sequence[BatchKey], index: int) -> Values:
+    def own_inputs(self, joined: Values, keys: Sequence[BatchKey], index: int) -> Values:
         """One call's inputs, taken back out of the batch."""
-        start, fit = sum(fit.rows for fit in fits[:index]), fits[index]
-        own = self.rows_of(joined, start, start + fit.rows)
-        if self.padding is not None and len({each.length for each in fits}) > 1:
+        start, key = sum(key.rows for key in keys[:index]), keys[index]
+        own = self.rows_of(joined, start, start + key.rows)
+        if self.padding is not None and len({each.length for each in keys}) > 1:
             for name, axis in self.padding.input_axes.items():
-                own[name] = np.ascontiguousarray(own[name][_along(axis, 0, fit.length)])
+                own[name] = np.ascontiguousarray(own[name][_along(axis, 0, key.length)])
         return own
 
-    def count(self, values: Values) -> int:
+    def count_rows(self, values: Values) -> int:
         """The rows of a call, by its first joined input."""
         for name, axis in self.rows.input_axes.items():
             if len(shape := getattr(values.get(name), "shape", ())) > axis:
@@ -133,10 +133,10 @@ class Collator:
             for name, axis in self.rows.input_axes.items()
         }
 
-    def part(self, results: Values, fits: Sequence[BatchKey]) -> list[Values]:
+    def split(self, results: Values, keys: Sequence[BatchKey]) -> list[Values]:
         """Each call's outputs, in arrays of its own."""
-        parted: list[Values] = [{} for _ in fits]
-        total, longest = sum([fit.rows for fit in fits]), max(lengths := {fit.length for fit in fits})
+        outputs: list[Values] = [{} for _ in keys]
+        total, longest = sum([key.rows for key in keys]), max(lengths := {key.length for key in keys})
         ragged = self.padding.output_axes if self.padding and len(lengths) > 1 else {}
         for name, value in results.items():
             axis, trimmed = self.rows.output_axes[name], ragged.get(name, ())
@@ -144,20 +144,20 @@ class Collator:
                 name, value, dict.fromkeys(trimmed, longest) | ({} if axis is None else {axis: total})
             )
             start = 0
-            if axis == 0 and not trimmed and _has_small_rows(value, len(fits)):
-                for own, piece in zip(parted, _cut(value, fits), strict=True):
+            if axis == 0 and not trimmed and _has_small_rows(value, len(keys)):
+                for own, piece in zip(outputs, _cut(value, keys), strict=True):
                     own[name] = piece
                 continue
-            for own, fit in zip(parted, fits, strict=True):
-                end = start + fit.rows
+            for own, key in zip(outputs, keys, strict=True):
+                end = start + key.rows
                 piece = (
                     value if axis is None else value[_along(axis, start, end)] if axis else value[start:end]
                 )
                 for length_axis in trimmed:
-                    piece = piece[_along(length_axis, 0, fit.length)]
+                    piece = piece[_along(length_axis, 0, key.length)]
                 own[name] = piece.copy() if type(piece) is np.ndarray else copy.deepcopy(piece)
                 start = end
-        return parted
+        return outputs
 
 
 def _identity(value: Any) -> Hashable:
@@ -185,10 +185,10 @@ def _stacked(parts: list[Any], axis: int) -> Array:
     return np.frombuffer(bytearray().join(parts), first.dtype).reshape(-1, *first.shape[1:])
 
 
-def _cut(value: Array, fits: Sequence[BatchKey]) -> list[Any]:
+def _cut(value: Array, keys: Sequence[BatchKey]) -> list[Any]:
     read_into, dtype = io.BytesIO(value.data).readinto, value.dtype
-    shapes = {rows: (rows, *value.shape[1:]) for rows in {fit.rows for fit in fits}}
-    pieces: list[Any] = [np.empty(shapes[fit.rows], dtype) for fit in fits]
+    shapes = {rows: (rows, *value.shape[1:]) for rows in {key.rows for key in keys}}
+    pieces: list[Any] = [np.empty(shapes[key.rows], dtype) for key in keys]
     for piece in pieces:
         read_into(piece)
     return pieces

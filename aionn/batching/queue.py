@@ -1,4 +1,4 @@
-"""Which waiting calls share a run. No threads and no locks: the batcher has those."""
+"""`BatchQueue`: which waiting calls share a run. No threads and no locks: `Batcher` has those."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from aionn.execution.call import Call
+from aionn.execution.profiles import BatchKey
 
 # Padding may add this many positions to a batch, or this share of it, whichever is more.
 _FREE_PADDING = 32
@@ -18,27 +20,6 @@ _FREE_PADDING_IN_A_CROWD = 12
 # How much of the tightest deadline a batch may be expected to use up.
 _DEADLINE_SHARE = 0.7
 _MOST_SKIPPED = 16
-
-
-class BatchKey(NamedTuple):
-    """Calls of one `kind` can share a run. `width` is the elements in one row at one position."""
-
-    kind: Hashable
-    rows: int
-    length: int
-    width: int
-
-    @property
-    def elements(self) -> int:
-        return self.rows * self.length * self.width
-
-
-class Passenger(Protocol):
-    fit: BatchKey
-    deadline: float
-
-
-P = TypeVar("P", bound=Passenger)
 
 
 @dataclass(frozen=True)
@@ -52,50 +33,54 @@ class Limits:
     seconds_for: Callable[[int], float | None]
 
 
-class BatchQueue(Generic[P]):
+class BatchQueue:
     def __init__(self) -> None:
-        self._arrivals: OrderedDict[P, None] = OrderedDict()
-        self._kinds: dict[Hashable, dict[int, OrderedDict[P, None]]] = {}
+        self._arrivals: OrderedDict[Call, BatchKey] = OrderedDict()
+        self._kinds: dict[Hashable, dict[int, OrderedDict[Call, BatchKey]]] = {}
         self.elements = 0
 
     def __len__(self) -> int:
         return len(self._arrivals)
 
-    def add(self, passenger: P) -> None:
-        kind, rows, length, width = passenger.fit
-        self._arrivals[passenger] = None
+    def add(self, call: Call, key: BatchKey) -> None:
+        kind, rows, length, width = self._arrivals[call] = key
         try:
-            self._kinds[kind][length][passenger] = None
+            self._kinds[kind][length][call] = key
         except KeyError:
-            self._kinds.setdefault(kind, {})[length] = OrderedDict({passenger: None})
+            self._kinds.setdefault(kind, {})[length] = OrderedDict({call: key})
         self.elements += rows * length * width
 
-    def remove(self, passenger: P) -> bool:
-        if self._arrivals.pop(passenger, True):
+    def remove(self, call: Call) -> bool:
+        if (key := self._arrivals.pop(call, None)) is None:
             return False
-        kind, rows, length, width = passenger.fit
-        del self._kinds[kind][length][passenger]
-        self._sweep(kind, [length])
-        self.elements -= rows * length * width
+        del self._kinds[key.kind][key.length][call]
+        self._sweep(key.kind, [key.length])
+        self.elements -= key.elements
         return True
 
-    def oldest(self) -> P:
-        return next(iter(self._arrivals))
+    def clear(self) -> list[Call]:
+        calls = list(self._arrivals)
+        self._arrivals.clear()
+        self._kinds.clear()
+        self.elements = 0
+        return calls
 
-    def take(self, limits: Limits) -> list[P]:
+    def oldest(self) -> tuple[Call, BatchKey]:
+        return next(iter(self._arrivals.items()))
+
+    def take(self, limits: Limits) -> list[Call]:
         """The call that has waited longest, with those of its kind that are nearest in length."""
-        first = self.oldest()
+        first, first_key = self.oldest()
         free_padding = _FREE_PADDING if len(self._arrivals) < _CROWD else _FREE_PADDING_IN_A_CROWD
-        width = first.fit.width
-        lines = self._kinds[first.fit.kind]
-        taken: list[P] = []
+        width = first_key.width
+        lines = self._kinds[first_key.kind]
+        taken: list[Call] = []
         rows = used = longest = skipped = 0
         deadline, most_rows, most_positions = first.deadline, limits.rows, limits.elements / width
-        for passenger in _nearest(lines, first.fit.length, limits.pad):
-            _, own_rows, length, _ = passenger.fit
+        for call, (_, own_rows, length, _) in _nearest(lines, first_key.length, limits.pad):
             padded = (rows + own_rows) * (length if length > longest else longest)
             padding = padded - used - own_rows * length
-            tightest = passenger.deadline if passenger.deadline < deadline else deadline
+            tightest = call.deadline if call.deadline < deadline else deadline
             if taken and (
                 rows + own_rows > most_rows
                 or padded > most_positions
@@ -106,15 +91,16 @@ class BatchQueue(Generic[P]):
                 if skipped > _MOST_SKIPPED or rows >= most_rows:
                     break
                 continue
-            taken.append(passenger)
+            taken.append(call)
             rows += own_rows
             used = padded - padding
             deadline = tightest
             if length > longest:
                 longest = length
-        for passenger in taken:
-            del self._arrivals[passenger], lines[passenger.fit.length][passenger]
-        self._sweep(first.fit.kind, {passenger.fit.length for passenger in taken})
+        lengths = [self._arrivals.pop(call).length for call in taken]
+        for call, length in zip(taken, lengths, strict=True):
+            del lines[length][call]
+        self._sweep(first_key.kind, set(lengths))
         self.elements -= used * width
         return taken
 
@@ -127,11 +113,11 @@ class BatchQueue(Generic[P]):
             del self._kinds[kind]
 
 
-def _nearest(lines: Mapping[int, Iterable[P]], length: int, pad: bool) -> Iterable[P]:
-    if not pad:
-        return lines[length]
-    by_distance = sorted(lines, key=lambda other: (abs(other - length), other))
-    return itertools.chain.from_iterable(map(lines.__getitem__, by_distance))
+def _nearest(
+    lines: Mapping[int, Mapping[Call, BatchKey]], length: int, pad: bool
+) -> Iterable[tuple[Call, BatchKey]]:
+    lengths = sorted(lines, key=lambda other: (abs(other - length), other)) if pad else [length]
+    return itertools.chain.from_iterable(lines[other].items() for other in lengths)
 
 
 def _too_slow(elements: int, deadline: float, limits: Limits) -> bool:

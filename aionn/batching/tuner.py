@@ -1,13 +1,17 @@
-"""How large a batch is worth making."""
+"""`BatchSizeTuner`: how large a batch is worth making. Sizes are elements of the inputs, padding included."""
 
 from __future__ import annotations
 
-import math
+from aionn.scheduling.costs import Costs, class_limit
 
-from aionn.scheduling.costs import Costs
-
-# Below this, a run is too brief for its size to harm anyone's latency.
+# Before anything has run, a batch is limited to about this many elements times bytes of weights.
+_FIRST_WORK = 2e10
+_FIRST_ELEMENTS = (512, 524_288)
+# A run this brief harms nobody's latency and takes little memory, so batches grow freely up to it.
 _BRIEF_SECONDS = 0.02
+_FREE_GROWTH = 16
+# A batch that takes this long grows no more, whatever it gains. Time also stands in for its memory.
+_LONGEST_SECONDS = 0.12
 # The engine's own time for a batch, which a larger one spreads over more calls.
 _OVERHEAD_SECONDS = 0.0003
 _GAIN = 0.97
@@ -15,33 +19,53 @@ _EXPLORE_EVERY = 8
 
 
 class BatchSizeTuner:
-    """Stops batches at the smallest size that no larger one beats, and now and then tries its neighbours."""
+    """Starts small, and doubles the limit for as long as the largest batches cost least for each element.
 
-    def __init__(self) -> None:
-        self._costs = Costs()
-        self._limit = math.inf
+    It takes no lock: a race loses one sample.
+    """
+
+    def __init__(self, weight_bytes: int) -> None:
+        fewest, most = _FIRST_ELEMENTS
+        self.usual_elements = self.most_elements = 0.0
+        self._brief = self._best = min(max(fewest, _FIRST_WORK / (weight_bytes or 1)), most)
+        self._all_runs = Costs()
+        self._one_thread_runs = Costs()
         self._batches = 0
-        self._last_elements = 0
 
-    def observe(self, elements: int, seconds: float) -> None:
-        self._costs.observe(elements, seconds + _OVERHEAD_SECONDS)
-        self._last_elements = elements if seconds > _BRIEF_SECONDS else 0
-        if not self._last_elements and self._limit == math.inf:
-            return
-        rates = self._costs.rates()
-        self._limit = math.inf
-        for size in sorted(rates)[:-1]:
-            most = 2 ** (size / 2)
-            best_larger = min(rate for other, rate in rates.items() if other > size)
-            if rates[size] * most > _BRIEF_SECONDS and best_larger > _GAIN * rates[size]:
-                self._limit = most
-                break
+    def seconds_for(self, elements: int) -> float | None:
+        return self._all_runs.guess(elements)
+
+    def observe(self, elements: int, seconds: float, threads: int) -> None:
+        self._all_runs.observe(elements, seconds)
+        self.usual_elements += (elements - self.usual_elements) / (4 if self.usual_elements else 1)
+        self.most_elements = max(self.most_elements, elements)
+        just_brief = elements * min(_FREE_GROWTH, _BRIEF_SECONDS / (seconds * threads or 1))
+        self._brief = (max if just_brief > elements else min)(self._brief, just_brief)
+        # A run that had several threads would make its size look better than it is.
+        if threads == 1:
+            self._one_thread_runs.observe(elements, seconds + _OVERHEAD_SECONDS)
+            if seconds >= _BRIEF_SECONDS / 2:
+                self._best = self._best_size()
 
     def limit(self) -> float:
-        """The most elements for the next batch."""
+        """The most elements for the next batch. Now and then it tries a neighbouring size again."""
         self._batches += 1
-        if self._batches % _EXPLORE_EVERY:
-            return self._limit
-        if self._batches % (2 * _EXPLORE_EVERY):
-            return self._last_elements / 2 or self._limit
-        return 2 * self._limit
+        best = self._best
+        if not self._batches % _EXPLORE_EVERY and best > self._brief:
+            is_too_long = (self.seconds_for(int(best)) or 0.0) > _LONGEST_SECONDS
+            best *= 0.5 if is_too_long or self._batches % (2 * _EXPLORE_EVERY) else 2
+        return max(self._brief, best)
+
+    def _best_size(self) -> float:
+        """The smallest size that no larger one beats, or twice the largest while that one is the best."""
+        rates = self._one_thread_runs.rates()
+        sizes = sorted(rates)
+        for at, size in enumerate(sizes):
+            most, larger = class_limit(size), [rates[other] for other in sizes[at + 1 :]]
+            # A device with a long fixed delay is the exception: its larger batches take hardly any longer.
+            is_too_long = rates[size] * most > max(
+                _LONGEST_SECONDS, 3 * rates[sizes[0]] * class_limit(sizes[0])
+            )
+            if is_too_long or (most > self._brief and larger and min(larger) > _GAIN * rates[size]):
+                return most
+        return 2 * class_limit(sizes[-1])

@@ -7,8 +7,8 @@ import logging
 from collections.abc import Sequence
 
 from aionn.batching.collate import Collator
-from aionn.batching.queue import BatchKey
 from aionn.batching.settings import Batching, BatchingStatus, check_axes, check_fills
+from aionn.execution.profiles import BatchKey
 from aionn.graph import Graph, axes
 from aionn.telemetry import log
 
@@ -105,16 +105,20 @@ class BatchVerifier:
             event = "padding.off" if padding_only else "batching.off"
             log.emit(level, event, context, model=self._model, reason=self._reason)
 
-    def note_fit(self, misfit: str | None) -> None:
+    def note_key(self, misfit: str | None) -> None:
         """A call's shapes let it share a run, or `misfit` says why not."""
         if self.settings.max_size > 1 and self._unmatched < _UNMATCHED_CALLS:
             # One call that fits outweighs any that do not.
             self._apart = None if self._has_fitted or misfit is None else misfit
             self._has_fitted |= misfit is None
 
-    def note_unmatched(self, first: BatchKey, second: BatchKey) -> None:
+    def note_unmatched(self, first: BatchKey | None, second: BatchKey) -> None:
         """Two calls waited together, and the first had to run by itself."""
-        if not self._batches[False] and (name := self.collator.differing_input(first, second)) is not None:
+        if (
+            first
+            and not self._batches[False]
+            and (name := self.collator.differing_input(first, second)) is not None
+        ):
             self._note_apart(
                 1,
                 f"The input {name!r} has no axis for the rows, and differs from call to call. Pass the same "
@@ -136,12 +140,12 @@ class BatchVerifier:
         if self._unmatched >= _UNMATCHED_CALLS:
             self._apart = why
 
-    def to_check(self, fits: Sequence[BatchKey], padded: bool) -> Sequence[int]:
+    def to_check(self, keys: Sequence[BatchKey], padded: bool) -> Sequence[int]:
         """The calls of this batch to run singly as well. The shortest has the most padding."""
         self._batches[padded] += 1
         if not self.settings.verify or self._batches[padded] < self._next_check[padded]:
             return ()
-        suspects = sorted(range(len(fits)), key=lambda index: (fits[index].length, -index))
+        suspects = sorted(range(len(keys)), key=lambda index: (keys[index].length, -index))
         return suspects[: 1 if self._next_check[padded] else _FIRST_CHECK_CALLS]
 
     def passed(self, padded: bool) -> None:

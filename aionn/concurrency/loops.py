@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import Context
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import anyio
 import anyio.lowlevel
@@ -139,15 +139,19 @@ async def wait(signal: Signal[Any]) -> None:
 async def wait_to_the_end(signal: Signal[Any], stop: Callable[[], object] | None = None) -> None:
     """Like `wait`, but a cancellation calls `stop` and is passed on only once `signal` is done."""
     try:
-        return await wait(signal)
-    except BaseException as first:
-        # Once it is done this task may be garbage, and the collector may run under a lock that `stop` takes.
-        if stop is not None and not signal.done:
-            stop()
-        if isinstance(first, GeneratorExit):
-            raise
-        interruption = first
-    while not signal.done:
+        await wait(signal)
+    except BaseException as interruption:
+        await stop_and_wait(signal, stop, interruption)
+
+
+async def stop_and_wait(
+    signal: Signal[Any], stop: Callable[[], object] | None, interruption: BaseException
+) -> NoReturn:
+    """For a task that was interrupted as it waited for `signal`. It raises once that is done."""
+    # Once it is done this task may be garbage, and the collector may run under a lock that `stop` takes.
+    if stop is not None and not signal.done:
+        stop()
+    while not signal.done and not isinstance(interruption, GeneratorExit):
         with anyio.CancelScope(shield=True):
             try:
                 await wait(signal)

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, Generic, TypeVar
 
+from aionn.telemetry import log
 from aionn.types.errors import WorkCancelledError
 
 T = TypeVar("T")
@@ -83,9 +84,6 @@ class Signal(Generic[T]):
     def unsubscribe(self, callback: Callback) -> None:
         self._callbacks.pop(callback, None)
 
-    def forget_subscribers(self) -> None:
-        self._callbacks.clear()
-
     def __await__(self) -> Generator[Signal[Any], None, T]:
         """For a `Fiber` only. Tasks of an event loop wait through `aionn.concurrency.loops`."""
         if not self.done:
@@ -99,7 +97,10 @@ def _drain() -> None:
     _dispatch.draining = True
     try:
         while due:
-            due.popleft()()
+            try:
+                due.popleft()()
+            except Exception as fault:  # It must not keep the others from running, nor end this thread.
+                log.internal_error(fault)
     finally:
         _dispatch.draining = False
 

@@ -9,10 +9,10 @@ from typing import Any, Self
 
 from aionn.concurrency.events import Event, ExecutionEvent
 from aionn.concurrency.signals import Fiber, Signal
-from aionn.dispatch import flow as executor
-from aionn.dispatch.fences import Dependencies
-from aionn.dispatch.handle import Dispatcher
+from aionn.dispatch import flow
+from aionn.dispatch.handle import ModelHandle
 from aionn.execution.call import Call
+from aionn.execution.fences import Dependencies
 from aionn.execution.options import Options
 from aionn.inputs import Table, check_chosen, is_table
 from aionn.scheduling.pool import WorkerPool
@@ -24,12 +24,12 @@ from aionn.types.outputs import Outputs
 class Execution:
     """A model bound to its inputs and buffers. It runs once at a time, and reads them anew each time."""
 
-    def __init__(self, dispatcher: Dispatcher, inputs: Any, outputs: Any, options: Options) -> None:
+    def __init__(self, handle: ModelHandle, inputs: Any, outputs: Any, options: Options) -> None:
         self._chosen: list[str] | None = None
         if isinstance(outputs, list | tuple):
-            self._chosen, outputs = check_chosen(dispatcher.loaded.graph.outputs, outputs), None
-        bindings = dispatcher.bind(inputs, outputs)
-        self._dispatcher = dispatcher
+            self._chosen, outputs = check_chosen(handle.model.graph.outputs, outputs), None
+        bindings = handle.bind(inputs, outputs)
+        self._handle = handle
         self._inputs = inputs if is_table(inputs) else dict(inputs)
         self._outputs = dict(outputs) if outputs else None
         # Bindings keep their memory alive, and closing it must free it between runs.
@@ -45,7 +45,7 @@ class Execution:
         running: Signal[None] = Signal()
         self._claim(running)
         try:
-            return await self._dispatcher.run(self._inputs, self._chosen or self._outputs, self._options)
+            return await self._handle.run(self._inputs, self._chosen or self._outputs, self._options)
         finally:
             running.settle()
 
@@ -64,18 +64,15 @@ class Execution:
         return self._start(Dependencies(events, timeout_after_fence))
 
     def _start(self, dependencies: Dependencies | None) -> Event[Outputs]:
-        dispatcher = self._dispatcher
-        dispatcher.loaded.check_usable()
-        bindings = self._bindings or dispatcher.bind(self._inputs, self._outputs)
-        finished: Signal[Outputs] = Signal()
-        self._claim(finished)
-        call = Call(self._options)
-        event = ExecutionEvent(
-            finished if self._chosen is None else Fiber(_only(finished, self._chosen)),
-            call.cancel,
-            call.context,
-        )
-        executor.start(dispatcher.loaded, call, bindings, finished, dependencies)
+        handle = self._handle
+        handle.model.check_usable()
+        bindings = self._bindings or handle.bind(self._inputs, self._outputs)
+        call = Call.bound(self._options, bindings)
+        call.dependencies = dependencies
+        self._claim(call)
+        finished = call if self._chosen is None else Fiber(_only(call, self._chosen))
+        event = ExecutionEvent(finished, call.cancel, call.variables)
+        flow.submit(handle.model, call)
         return event
 
     def _claim(self, run: Signal[Any]) -> None:
@@ -99,20 +96,20 @@ async def _only(finished: Signal[Outputs], chosen: list[str]) -> Outputs:
 class Burst:
     """Runs a model once at a time, and keeps its workers and temporaries warm in between."""
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
+    def __init__(self, handle: ModelHandle) -> None:
+        self._handle = handle
         self._defaults: Options | None = None
         self._pools: list[WorkerPool] = []
         # Whoever takes this one item may run. Unlike a lock, it adds next to nothing to a tiny call.
         self._turn = [None]
 
     async def __aenter__(self) -> Self:
-        self._dispatcher.loaded.check_usable()
+        self._handle.model.check_usable()
         if self._defaults is not None:
             raise BadStateError("this burst is open already. Make another with model.burst().")
-        self._defaults = Options(None, self._dispatcher.defaults.priority, None, scratch={})
+        self._defaults = Options(None, self._handle.defaults.priority, None, scratch={})
         # Remembered, because a measured plan may take over before the burst ends.
-        self._pools = [device.pool for device in self._dispatcher.loaded.devices.values()]
+        self._pools = [device.pool for device in self._handle.model.deployment.devices.values()]
         for pool in self._pools:
             pool.bursts.add(self)
         return self
@@ -124,7 +121,7 @@ class Burst:
 
     async def __call__(self, /, *values: Any, **named: Any) -> Outputs:
         """The short form of `run`. Keywords are always input names."""
-        return await self.run(self._dispatcher.loaded.matcher.name_arguments(values, named))
+        return await self.run(self._handle.model.matcher.name_arguments(values, named))
 
     async def run(
         self,
@@ -149,6 +146,6 @@ class Burst:
                 "a burst runs one execution at a time. Wait for it, or call the model itself."
             ) from None
         try:
-            return await self._dispatcher.run(inputs, outputs, options)
+            return await self._handle.run(inputs, outputs, options)
         finally:
             self._turn.append(None)

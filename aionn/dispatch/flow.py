@@ -1,168 +1,356 @@
-"""The one coroutine behind every execution, awaited or started, fenced or not."""
+"""The way of every call:
+
+    submit -> [fences] -> [read inputs] -> route -> inline | batch | job | plan -> complete -> finish
+
+A call that was preempted, or that left a batch, goes back to `route`. No function here blocks: each runs on
+the caller's thread, or as a callback on the thread that ended the call's last wait.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import Any
 
 from aionn.batching.parts import run_in_parts
+from aionn.concurrency import loops
+from aionn.concurrency.loops import TURN_BUDGET
 from aionn.concurrency.signals import Fiber, Signal
-from aionn.dispatch import inline
+from aionn.dispatch.admission import admit
+from aionn.dispatch.deployment import Deployment
 from aionn.dispatch.failures import explain
-from aionn.dispatch.fences import Dependencies, OutputsWithGaps
 from aionn.dispatch.model import LoadedModel
-from aionn.dispatch.observers import is_watched, publish
-from aionn.execution.bindings import Bindings, refuse_gaps
-from aionn.execution.call import Call, TooLate
-from aionn.execution.profiles import Profile
-from aionn.execution.runner import Values
-from aionn.scheduling.pool import QueueFull, this_thread
+from aionn.execution.bindings import Bindings
+from aionn.execution.call import AT_FENCE, DONE, NEW, WAITING, Call
+from aionn.execution.context import StepContext, Values
+from aionn.execution.fences import OutputsWithGaps
+from aionn.execution.profiles import NO_PROFILE
+from aionn.execution.runner import DeviceRunner, Preempted, StepIO
+from aionn.execution.steps import ComputeStep
+from aionn.scheduling import pool
+from aionn.telemetry import log
+from aionn.telemetry.observers import is_observed, publish
 from aionn.telemetry.spans import Finished
-from aionn.types.errors import WorkCancelledError
+from aionn.types.codes import ResultCode
+from aionn.types.errors import AionnError, WorkCancelledError
 from aionn.types.outputs import Outputs
 
-if TYPE_CHECKING:
-    from aionn.dispatch.queued import Plain
+# What an inline call costs the loop beside the model's own time.
+_LOOP_OVERHEAD = 0.000003
+_ONE_RUN_ON_THE_CPU = ((0, "cpu", ResultCode.NO_ERROR),)
+_NOTHING: Values = {}
 
 
-def start(
-    model: LoadedModel,
-    call: Call,
-    bindings: Bindings,
-    finished: Signal[Outputs],
-    dependencies: Dependencies | None = None,
-) -> None:
-    """Begin an execution. From here on the engine's threads carry it, until they settle `finished`."""
-    # Listed first and checked second, while closing does the reverse: one of the two sees the other.
-    model.running[call] = finished
-    Fiber(_execute(model, call, bindings, finished, dependencies))
-
-
-def take_over(model: LoadedModel, plain: Plain, call: Call, values: Values, profile: Profile) -> None:
-    """Go on with a call that began on a short way."""
-    # Listed as a call before it ceases to be otherwise, or closing the model could miss it.
-    model.running[call] = plain
-    model.running.pop(plain, None)
-    start(model, call, Bindings(model.graph, values, None, profile), plain)
-
-
-async def _execute(
-    model: LoadedModel,
-    call: Call,
-    bindings: Bindings,
-    finished: Signal[Outputs],
-    dependencies: Dependencies | None,
-) -> None:
-    runtime, stats = model.runtime, call.stats
-    timer = error = gaps = None
-    outputs: Outputs | None = None
-    values: Values = {}
-    profile = bindings.profile
-    # A call that began on a short way began unwatched, and has no spans of what it did there.
-    if not stats.waited and is_watched(runtime):
-        stats.spans = []
+def submit(model: LoadedModel, call: Call, on_loop: bool = False) -> None:
+    """Register the call and start it. With `on_loop` the caller awaits it, so it may run on this thread."""
+    runtime = model.runtime
+    # Register before checking `refusal`. Closing sets that before it reads `calls`, so one sees the other.
+    model.calls[call] = None
     try:
-        if not stats.waited:
+        if model.refusal or runtime.refusal:
             model.check_usable()
-        if call.deadline < math.inf:
-            timer = runtime.clock.call_at(call.deadline, call.expire)
-        if dependencies is not None:
-            stats.fenced = model.can_fence
-            if (gate := dependencies.gate(call.stopped)) is not None:
-                # It was accepted when it began to wait, so a full queue does not turn it away now.
-                stats.admitted = True
-                stats.at_fence = True
-                await gate
-                stats.at_fence = False
-                if this_thread.pool is None:
-                    # What follows may be a chain of any length, and this may be an event loop.
-                    await runtime.relay.call(_nothing)
-                stats.ready = perf_counter()
-                if stats.spans is not None:
-                    stats.note("fence", "", stats.began, stats.ready)
-                if runtime.refusal is not None:  # Its dependency may have been stopped first.
-                    call.cancel("the engine was closed")
-            if call.stopped.done:
-                call.stopped.result()
-            gaps = dependencies.conclude()
-            if dependencies.timeout_after is not None and call.allow(dependencies.timeout_after):
-                if timer is not None:
-                    runtime.clock.cancel(timer)
-                timer = runtime.clock.call_at(call.deadline, call.expire)
-        if bindings.has_memory:
-            bindings.mark_outputs(initialized=False)
-            call.has_device_values = bindings.has_device_values()
-        if gaps is not None:
-            refuse_gaps(bindings.inputs, gaps)
-        values = await call.offload(runtime.cpu.pool, bindings.read) if bindings.costly else bindings.read()
-        if gaps is not None and values is not bindings.inputs:
-            # Only now is it known what a tensor of another library is a view of.
-            refuse_gaps({name: v for name, v in values.items() if v is not bindings.inputs[name]}, gaps)
-        if profile is None:
-            profile = model.profiles.of(values)
-        results = None
-        if dependencies is not None and profile.tiny and not call.has_device_values:
-            results = inline.on_this_worker(model, call, values, profile)
-        if results is None and (batcher := model.batcher) is not None and model.may_batch(call):
-            if profile.fit is None and batcher.is_oversized(values):
-                results = await run_in_parts(
-                    batcher.verifier,
-                    model.run,
-                    runtime.cpu.pool,
-                    call,
-                    values,
-                    on_cpu=model.on_cpu is not None,
-                )
-            elif (seat := batcher.seat(call, values, profile)) is not None:
-                results = await seat
-        if results is None:
-            if stats.waited:
-                call.raise_if_stopped()
-            results = await model.run(call, values, bindings.targets)
-            model.observe(profile, stats.driver_time)
-        if call.stopped.done:
-            call.stopped.result()
-        if call.has_device_values:
-            stats.transfers += bindings.uploads(results)
-        if bindings.buffers and this_thread.pool is not None:
-            results = bindings.deliver(results)
-        elif bindings.buffers:
-            computed = results
-            results = await call.offload(runtime.cpu.pool, lambda: bindings.deliver(computed))
-        if bindings.buffers:
-            gaps = bindings.note_gaps(results, gaps)
-        stats.ended = perf_counter()
-        model.counters.succeeded(stats.ended - stats.began)
-        if gaps is None:
-            outputs = Outputs(results, stats.report)
+        if is_observed(runtime.traces):
+            call.own_stats().spans = []
+        if call.dependencies is not None:
+            _wait_at_fence(model, call)
+        elif call.bindings is not None:
+            _read_inputs(model, call, on_loop)
         else:
-            outputs = OutputsWithGaps(results, stats.report)
-            outputs.gaps = gaps
-    except Exception as failure:
-        error = explain(failure, call, model.graph, values, math.inf if profile is None else profile.fastest)
-        model.counters.errors[error.code] += 1
-        model.counters.refusals += isinstance(failure, QueueFull | TooLate)
-    except BaseException:  # Ctrl-C, while this still runs on the caller's thread.
-        error = WorkCancelledError("the call was interrupted")
-        call.cancel()
-        raise
-    finally:
-        if timer is not None:
-            runtime.clock.cancel(timer)
-        if bindings.has_memory:
-            bindings.release_memory(succeeded=error is None)
+            route(model, call, on_loop)
+    except BaseException as failure:
+        _abort(model, call, failure)
+
+
+def route(model: LoadedModel, call: Call, on_loop: bool = False) -> None:
+    """Choose how a call runs, once its inputs have been read. Nothing else does."""
+    # Take the lease and look again. `LoadedModel.swap` assigns before it reads the leases.
+    while (deployment := model.deployment) is not model.calls[call]:
+        model.calls[call] = deployment
+    if call.stop_reason is not None:
+        return finish(model, call, None, call.stop_reason)
+    batcher = deployment.batcher
+
+    if call.profile.tiny and deployment.run_inline and call.deadline > perf_counter() + TURN_BUDGET:
+        if not on_loop:
+            if (
+                batcher is None
+                and _is_link_on_idle_worker(model, call)
+                and _run_inline(model, deployment, call)
+            ):
+                return None
+        elif (call.bindings is None or not call.bindings.buffers) and (batcher is None or batcher.is_alone()):
+            if loops.this_thread.spent >= TURN_BUDGET:
+                if call.state is NEW:
+                    return _wait_for_next_turn(model, call)
+            elif _run_inline(model, deployment, call, on_loop):
+                return None
+
+    if batcher is not None and not (call.may_batch and batcher.takes(call)):
+        batcher = None
+    key = None if batcher is None else batcher.key_of(call)
+    if not call.admitted:
+        admit(deployment, call, key)
+    if call.deadline < math.inf:
+        _start_timer(model, call)
+    if batcher is not None and key is not None:
+        batcher.add(call, key)
+    elif batcher is not None and batcher.is_oversized(call):
+        parts = run_in_parts(
+            batcher.runner, call.start_running(), call.inputs, on_cpu=bool(deployment.on_cpu)
+        )
+        _then(model, call, Fiber(parts), _after_parts)
+    elif deployment.on_cpu is not None:
+        _run_as_job(model, call, deployment.on_cpu)
+    else:
+        assert deployment.runner is not None
+        plan = deployment.runner.run(call.start_running(), call.inputs, _targets(call))
+        _then(model, call, Fiber(plan), _after_plan)
+    return None
+
+
+def complete(model: LoadedModel, call: Call, results: Values | None, error: AionnError | None = None) -> None:
+    """Take what a route gave, and put the results into the caller's buffers."""
+    bindings, error = call.bindings, error or call.stop_reason
+    if error is not None or results is None or bindings is None or not bindings.buffers:
+        finish(model, call, results, error)
+    elif bindings.is_cheap_to_deliver(results):
+        finish(model, call, _deliver(call, bindings, results), None)
+    else:
+        job = call.start_running().offload(model.runtime.cpu.pool, partial(_deliver, call, bindings, results))
+        _then(model, call, job, lambda *_: finish(model, call, job.result(), None))
+
+
+def finish(model: LoadedModel, call: Call, results: Values | None, error: AionnError | None) -> None:
+    """Unregister the call, count it, and settle it. Only the first of several tries does anything."""
+    if model.calls.pop(call, call) is call:
+        return
+    runtime, stats, seconds = model.runtime, call.stats or call.own_stats(), perf_counter() - call.began
+    outputs = None
+    try:
+        call.move(DONE)
+        if call.timer is not None:
+            runtime.clock.cancel(call.timer)
+        if error is None:
+            assert results is not None
+            model.counters.succeeded(seconds)
+            report = partial(stats.report, seconds, call.batch_wait)
+            outputs = (
+                Outputs(results, report) if call.gaps is None else OutputsWithGaps(results, report, call.gaps)
+            )
+        else:
+            refused = isinstance(error, pool.QueueFull | pool.TooLate)
+            error = explain(error, call, model.graph, stats.report(seconds, call.batch_wait))
+            model.counters.failed(error.code, refused=refused)
         if stats.fell_back:
             model.counters.fallbacks += 1
+        if call.bindings is not None and call.bindings.has_memory:
+            call.bindings.release_memory(succeeded=error is None)
         if stats.spans is not None:
+            whole = stats.report(seconds, call.batch_wait)
             publish(
-                runtime,
-                Finished(model.graph.name, call.context, stats.began, stats.report(), error, stats.spans),
+                runtime.traces,
+                Finished(model.graph.name, call.variables, call.began, whole, error, stats.spans),
             )
-        call.stopped.forget_subscribers()
-        del model.running[call]
-        finished.settle(outputs, error)
+    except Exception as fault:  # The call is unregistered, so nothing else would end it.
+        outputs, error = None, log.internal_error(fault, call.variables)
+    finally:
+        # An event holds its call for as long as the user likes, and must not hold these.
+        call.inputs, call.bindings, call.dependencies = _NOTHING, None, None
+        if outputs is None and error is None:
+            error = WorkCancelledError("the call was interrupted")
+        if stats.has_logged or stats.spans is not None:
+            runtime.after_logs(partial(call.settle, outputs, error))
+        else:
+            call.settle(outputs, error)
 
 
-def _nothing() -> None:
-    pass
+def guarded(step: Callable[..., object], model: LoadedModel, call: Call, *arguments: Any) -> None:
+    """Take the call's next step as a callback. Whatever that raises ends this call, and nothing else."""
+    try:
+        step(model, call, *arguments)
+    except BaseException as failure:
+        _abort(model, call, failure)
+
+
+def resume_on_loop(model: LoadedModel, call: Call) -> None:
+    """For the task of a call that waited for the loop's next turn, once that has come."""
+    if call.profile.next_turn.pop(call, False):
+        guarded(route, model, call, True)
+
+
+def _abort(model: LoadedModel, call: Call, failure: BaseException) -> None:
+    if isinstance(failure, Exception):
+        error = failure if isinstance(failure, AionnError) else log.internal_error(failure, call.variables)
+        finish(model, call, None, error)
+        return
+    # Ctrl-C, on the caller's thread. The call may have been queued already.
+    call.cancel("the call was interrupted")
+    finish(model, call, None, call.stop_reason)
+    raise failure
+
+
+def _then(model: LoadedModel, call: Call, signal: Signal[Any], step: Callable[..., object]) -> None:
+    signal.when_done(partial(guarded, step, model, call, signal))
+
+
+def _start_timer(model: LoadedModel, call: Call) -> None:
+    if call.timer is None:
+        call.timer = model.runtime.clock.call_at(call.deadline, call.expire)
+
+
+def _targets(call: Call) -> Values:
+    return _NOTHING if call.bindings is None else call.bindings.targets
+
+
+def _wait_at_fence(model: LoadedModel, call: Call) -> None:
+    dependencies = call.dependencies
+    assert dependencies is not None
+    call.own_stats().fenced = model.deployment.can_fence
+    if not dependencies.are_pending():
+        return _after_fence(model, call)
+    # It holds no place while it waits, so a full queue does not turn it away afterwards.
+    call.admitted = True
+    call.move(AT_FENCE, dependencies.end_wait)
+    if call.deadline < math.inf:
+        _start_timer(model, call)
+    dependencies.when_ready(partial(guarded, _leave_fence, model, call))
+    if call.stop_reason is not None:
+        dependencies.end_wait(call)
+    return None
+
+
+def _leave_fence(model: LoadedModel, call: Call) -> None:
+    call.arrival = perf_counter()
+    call.own_stats().add_span("fence", "", call.began, call.arrival)
+    if pool.this_thread.pool is not None:
+        return _after_fence(model, call)
+    # What follows may be a chain of any length, and this thread may be an event loop's or the clock's.
+    return _then(model, call, model.runtime.relay.call(lambda: None), _after_fence)
+
+
+def _after_fence(model: LoadedModel, call: Call, _relay: object = None) -> None:
+    dependencies = call.dependencies
+    assert dependencies is not None
+    if model.runtime.refusal is not None:  # Closing may have stopped its dependency first.
+        call.cancel("the engine was closed")
+    if call.stop_reason is not None:
+        raise call.stop_reason
+    call.gaps = dependencies.conclude()
+    if (seconds := dependencies.timeout_after) is not None and perf_counter() + seconds < call.deadline:
+        if call.timer is not None:
+            model.runtime.clock.cancel(call.timer)
+        call.allowed, call.deadline, call.timer = seconds, perf_counter() + seconds, None
+    _read_inputs(model, call, False)
+
+
+def _read_inputs(model: LoadedModel, call: Call, on_loop: bool) -> None:
+    bindings = call.bindings
+    assert bindings is not None
+    # `complete` adds to them, so this call cannot share those of a batch.
+    call.own_stats()
+    if bindings.has_memory:
+        bindings.mark_outputs(initialized=False)
+    if not bindings.costly:
+        return _after_read(model, call, bindings.read(call.gaps), on_loop)
+    cpu = model.runtime.cpu.pool
+    if not call.admitted:
+        admit(model.deployment, call, None, converts_on=cpu)
+    if call.deadline < math.inf:
+        _start_timer(model, call)
+    job = call.start_running().offload(cpu, partial(bindings.read, call.gaps))
+    return _then(model, call, job, lambda *_: _after_read(model, call, job.result(), False))
+
+
+def _after_read(model: LoadedModel, call: Call, inputs: Values, on_loop: bool) -> None:
+    call.inputs = inputs
+    if call.profile is NO_PROFILE:
+        call.profile = model.profiles.of(inputs)
+    route(model, call, on_loop)
+
+
+def _is_link_on_idle_worker(model: LoadedModel, call: Call) -> bool:
+    """A tiny link of a fenced chain runs where its fence signalled, if that holds up no other job."""
+    here = pool.this_thread.pool
+    is_link = call.dependencies is not None
+    return is_link and here is not None and not here.queue.size and not model.runtime.cpu.pool.queue.size
+
+
+def _run_inline(model: LoadedModel, deployment: Deployment, call: Call, on_loop: bool = False) -> bool:
+    """False if the run failed. As a job it may then wait for memory, or gets its error and its attempt."""
+    began = perf_counter()
+    try:
+        results = deployment.run_inline(call.inputs)  # type: ignore[misc]
+    except Exception:
+        return False
+    seconds = perf_counter() - began
+    stats = call.own_stats()
+    stats.attempts, stats.driver_time, stats.inline = _ONE_RUN_ON_THE_CPU, seconds, on_loop
+    if stats.spans is not None:
+        stats.add_span("run", "cpu", began, began + seconds, 0, ResultCode.NO_ERROR)
+    call.profile.observe_inline(seconds)
+    model.runtime.cpu.pool.counters.succeeded(seconds)
+    if on_loop:
+        loops.this_thread.spent += seconds + _LOOP_OVERHEAD
+        if deployment.batcher is not None:
+            deployment.batcher.last_inline = began + seconds
+    complete(model, call, results)
+    return True
+
+
+def _wait_for_next_turn(model: LoadedModel, call: Call) -> None:
+    """The call's task sees this, lets the loop turn, and calls `resume_on_loop`."""
+    call.move(WAITING, partial(_leave_next_turn, model))
+    call.profile.next_turn[call] = True
+    if call.stop_reason is not None:
+        _leave_next_turn(model, call)
+
+
+def _leave_next_turn(model: LoadedModel, call: Call) -> None:
+    if call.profile.next_turn.pop(call, False):
+        finish(model, call, None, call.stop_reason)
+
+
+def _run_as_job(model: LoadedModel, call: Call, step: ComputeStep) -> None:
+    """For a model that is whole on `cpu`: the one attempt that its plan would make, with no fiber."""
+    assert isinstance(step.runner, DeviceRunner)
+    context, io = call.start_running(), StepIO(call.inputs, _targets(call))
+    job = step.runner.submit(context, io, call.preemptions)
+    job.when_done(partial(guarded, _after_job, model, call, job, step, context, io))
+
+
+def _after_job(
+    model: LoadedModel, call: Call, job: Signal[Values], step: ComputeStep, context: StepContext, io: StepIO
+) -> None:
+    if isinstance(job.error, Preempted):
+        call.preemptions += 1
+        call.may_batch = False
+        job.error.__traceback__ = job.error.__context__ = None
+        return route(model, call)
+    if isinstance(job.error, AionnError):
+        step.judge(context, io, job.error)  # It raises: the policy has no fallback for the CPU.
+    return _after_plan(model, call, job)
+
+
+def _after_plan(model: LoadedModel, call: Call, run: Signal[Values]) -> None:
+    results, stats, batcher = run.result(), call.own_stats(), model.deployment.batcher
+    call.profile.observe(stats.driver_time)
+    if batcher is not None:
+        batcher.observe_single(call, stats)
+    complete(model, call, results)
+
+
+def _after_parts(model: LoadedModel, call: Call, run: Signal[Values | None]) -> None:
+    if (results := run.result()) is not None:
+        return complete(model, call, results)
+    call.may_batch = False
+    return route(model, call)
+
+
+def _deliver(call: Call, bindings: Bindings, results: Values) -> Values:
+    if bindings.has_device_values:
+        call.own_stats().transfers += bindings.uploads(results)
+    delivered = bindings.deliver(results)
+    call.gaps = bindings.note_gaps(delivered, call.gaps)
+    return delivered

@@ -11,22 +11,18 @@ import anyio.to_thread
 
 from aionn.concurrency import loops
 from aionn.concurrency.signals import Fiber, Signal, ended, first_of, settled
-from aionn.dispatch import flow as executor
-from aionn.dispatch.handle import Dispatcher
-from aionn.dispatch.queued import Plain, start_plain
-from aionn.execution.bindings import Bindings
+from aionn.dispatch import flow
+from aionn.dispatch.handle import ModelHandle
 from aionn.execution.call import Call
+from aionn.execution.context import CHEAP_BYTES
 from aionn.execution.options import Options
 from aionn.inputs import is_table
 from aionn.types.errors import AionnError, BadDataError
 from aionn.types.outputs import Outputs
 
-# Copying more than this would stall the event loop.
-_CHEAP_BYTES = 2 << 20
-
 
 def stream(
-    dispatcher: Dispatcher, items: Any, options: Options, concurrency: int, return_errors: bool
+    handle: ModelHandle, items: Any, options: Options, concurrency: int, return_errors: bool
 ) -> AsyncGenerator[Any, None]:
     if is_table(items):
         raise BadDataError(
@@ -37,18 +33,18 @@ def stream(
         raise BadDataError(
             f"map takes an iterable with the inputs of one call in each item, not {items!r:.60}"
         )
-    dispatcher.loaded.check_usable()
-    return _Stream(dispatcher, options, concurrency).results(items, return_errors)
+    handle.model.check_usable()
+    return _Stream(handle, options, concurrency).results(items, return_errors)
 
 
 class _Stream:
     """A task of its own reads the source, so that a slow source does not hold back finished results."""
 
-    def __init__(self, dispatcher: Dispatcher, options: Options, concurrency: int) -> None:
-        self._dispatcher = dispatcher
+    def __init__(self, handle: ModelHandle, options: Options, concurrency: int) -> None:
+        self._handle = handle
         self._options = options
         self._concurrency = concurrency
-        self._window: deque[tuple[Call | Plain, Signal[Outputs]]] = deque()
+        self._window: deque[Signal[Outputs]] = deque()
         self._arrived: Signal[None] = Signal()
         self._freed: Signal[None] = Signal()
 
@@ -61,7 +57,7 @@ class _Stream:
                     self._arrived = Signal()
                     await loops.wait(first_of(self._arrived, feeding))
                     continue
-                finished = window[0][1]
+                finished = window[0]
                 await loops.wait(finished)
                 window.popleft()
                 self._freed.settle()
@@ -77,9 +73,10 @@ class _Stream:
         finally:
             self._concurrency = 0
             stop.settle()
-            for call, _ in reversed(window):
-                call.cancel()
-            await loops.wait_to_the_end(Fiber(_all_ended([feeding, *(finished for _, finished in window)])))
+            for call in reversed(window):
+                if isinstance(call, Call):
+                    call.cancel()
+            await loops.wait_to_the_end(Fiber(_all_ended([feeding, *window])))
 
     async def _feed(self, items: Any) -> None:
         if isinstance(items, AsyncIterable):
@@ -92,35 +89,27 @@ class _Stream:
     async def _begin(self, item: Any) -> None:
         """Start a call for `item`, and return when there is room for the next."""
         try:
-            bindings = self._dispatcher.bind(self._inputs_of(item), None)
+            bindings = self._handle.bind(self._inputs_of(item), None)
             # A source may fill one buffer again and again, while the call for its last content still waits.
-            if bindings.costly or bindings.array_bytes() > _CHEAP_BYTES:
+            if bindings.costly or bindings.array_bytes() > CHEAP_BYTES:
                 await anyio.to_thread.run_sync(bindings.copy_inputs)
             else:
                 bindings.copy_inputs()
         except AionnError as error:
-            self._window.append((Call(self._options), settled(error=error.with_traceback(None))))
+            self._window.append(settled(error=error.with_traceback(None)))
         else:
             if self._concurrency:
-                self._window.append(self._start(bindings))
+                self._window.append(call := Call.bound(self._options, bindings))
+                flow.submit(self._handle.model, call)
         self._arrived.settle()
         while len(self._window) >= self._concurrency:
             self._freed = Signal()
             await loops.wait(self._freed)
 
-    def _start(self, bindings: Bindings) -> tuple[Call | Plain, Signal[Outputs]]:
-        loaded, options = self._dispatcher.loaded, self._options
-        if bindings.profile and (plain := start_plain(loaded, bindings.inputs, bindings.profile, options)):
-            return plain, plain
-        call = Call(options)
-        finished: Signal[Outputs] = Signal()
-        executor.start(loaded, call, bindings, finished)
-        return call, finished
-
     def _inputs_of(self, item: Any) -> dict[str, Any]:
         if isinstance(item, Mapping):
             return dict(item)
-        return self._dispatcher.loaded.matcher.name_arguments(item if type(item) is tuple else (item,), {})
+        return self._handle.model.matcher.name_arguments(item if type(item) is tuple else (item,), {})
 
 
 async def _all_ended(signals: list[Signal[Any]]) -> None:

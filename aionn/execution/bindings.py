@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from aionn.execution.context import CHEAP_BYTES
 from aionn.execution.profiles import Profile
 from aionn.graph import Graph
 from aionn.inputs import check_names, check_value, read_value
@@ -36,6 +37,7 @@ class Bindings:
         "_written_memory",
         "buffers",
         "costly",
+        "has_device_values",
         "has_memory",
         "inputs",
         "profile",
@@ -59,8 +61,14 @@ class Bindings:
         if outputs is not None:
             self._check_outputs(graph.outputs, outputs)
         self.has_memory = bool(self._read_memory or self._written_memory)
+        self.has_device_values = self.has_memory and DeviceValue in map(
+            type, (*self.inputs.values(), *self.buffers.values())
+        )
 
-    def read(self) -> dict[str, Any]:
+    def read(self, gaps: Gaps | None = None) -> dict[str, Any]:
+        """The inputs as a driver takes them. None may reach into the `gaps` that earlier stages left."""
+        if gaps is not None:
+            _refuse_gaps(self.inputs, gaps)
         if self.ready:
             return self.inputs
         values = {}
@@ -74,16 +82,12 @@ class Bindings:
                     f"the memory for input {name!r} is uninitialised. Compute or copy into it first."
                 )
             values[name] = value
-        if self.buffers and any(values[name] is not value for name, value in self.inputs.items()):
-            # Only now is it known what a tensor of another library is a view of.
-            _check_overlap(values, self.buffers)
+        # Only now is it known what a tensor of another library is a view of.
+        if converted := {name: value for name, value in values.items() if value is not self.inputs[name]}:
+            _check_overlap(converted, self.buffers)
+            if gaps is not None:
+                _refuse_gaps(converted, gaps)
         return values
-
-    def read_now(self) -> dict[str, Any]:
-        """Read once and keep the result, for bindings that serve a single call."""
-        self.inputs = self.read()
-        self.ready = True
-        return self.inputs
 
     def array_bytes(self) -> int:
         total = 0
@@ -94,11 +98,16 @@ class Bindings:
 
     def copy_inputs(self) -> None:
         """Borrow nothing but allocated memory. Only reading shows what another library's tensor holds."""
-        values = self.read_now()
+        values = self.inputs = self.read()
         for name, value in values.items():
             if name not in self._read_memory:
                 values[name] = value.copy() if type(value) is np.ndarray else copy.deepcopy(value)
-        self.costly = False
+        self.ready, self.costly = True, False
+
+    def is_cheap_to_deliver(self, results: Mapping[str, Any]) -> bool:
+        if self.has_device_values or self._files:
+            return False
+        return sum([results[name].nbytes for name in self.buffers]) <= CHEAP_BYTES
 
     def deliver(self, results: dict[str, Any]) -> dict[str, Any]:
         """Move results into the caller's buffers: all of them, or none if one does not fit. Blocks."""
@@ -133,9 +142,6 @@ class Bindings:
     def uploads(self, results: dict[str, Any]) -> int:
         """How many of `results` `deliver` has to copy to a device."""
         return sum(type(to) is DeviceValue and results[name] is not to for name, to in self.buffers.items())
-
-    def has_device_values(self) -> bool:
-        return DeviceValue in map(type, (*self.inputs.values(), *self.buffers.values()))
 
     def mark_outputs(self, *, initialized: bool) -> None:
         for _, allocation in self._written_memory.values():
@@ -253,7 +259,7 @@ def _tensors_in(inputs: Mapping[str, Any]) -> Iterator[tuple[str, Array | Device
             yield from ((name, array) for array in arrays_in(value))
 
 
-def refuse_gaps(inputs: Mapping[str, Any], gaps: Gaps) -> None:
+def _refuse_gaps(inputs: Mapping[str, Any], gaps: Gaps) -> None:
     for name, tensor in _tensors_in(inputs):
         if isinstance(tensor, np.ndarray):
             gaps.check(name, tensor)

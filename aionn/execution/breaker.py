@@ -17,6 +17,10 @@ class CircuitBreaker:
         self._rests = 1
         self._rests_until = 0.0
 
+    @property
+    def is_open(self) -> bool:
+        return self._failures >= _FAILURES_TO_REST
+
     def may_try(self) -> bool:
         """False while it rests. After that, the first to ask probes it and the others keep away."""
         if self._failures < _FAILURES_TO_REST:

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aionn.execution.call import Call
+from aionn.execution.context import StepContext, Values
 from aionn.execution.fallback import Runnable
-from aionn.execution.runner import Values
 from aionn.execution.runtime import Runtime
 from aionn.graph import Graph
 from aionn.types.codes import ResultCode
@@ -42,10 +41,10 @@ class Body:
             for known, declared in pairs
         ]
 
-    async def run(self, call: Call, formal: Sequence[Any], outer: Values) -> list[Any]:
+    async def run(self, context: StepContext, formal: Sequence[Any], outer: Values) -> list[Any]:
         names = list(self.graph.inputs)
         inputs = dict(zip(names, formal, strict=False)) | {name: outer[name] for name in names[len(formal) :]}
-        return list((await self.plan.run(call, inputs, {})).values())
+        return list((await self.plan.run(context, inputs, {})).values())
 
 
 class ControlStep:
@@ -63,24 +62,24 @@ class ControlStep:
         self._interpret = {"If": self._if, "Loop": self._loop, "Scan": scan}[node.op_type]
 
     async def run(
-        self, call: Call, inputs: Values, targets: Mapping[str, Any], plan_inputs: Values
+        self, context: StepContext, inputs: Values, targets: Mapping[str, Any], plan_inputs: Values
     ) -> Values:
-        inputs = await call.staged(self._runtime.cpu.pool, inputs)
+        inputs = await context.staged(self._runtime.cpu.pool, inputs)
         arguments = [inputs[name] if name else None for name in self._inputs]
-        inner = call.within(call.label(self._index), repeating=True)
+        inner = context.within(context.label(self._index), repeats=True)
         try:
             results = await self._interpret(inner, arguments, inputs)
         except AionnError as error:
-            call.record(self._index, "engine", error.code)
+            context.record(self._index, "engine", error.code)
             raise
-        call.record(self._index, "engine", ResultCode.NO_ERROR)
+        context.record(self._index, "engine", ResultCode.NO_ERROR)
         return {name: value for name, value in zip(self._outputs, results, strict=False) if name}
 
-    async def _if(self, call: Call, arguments: list[Any], outer: Values) -> list[Any]:
+    async def _if(self, context: StepContext, arguments: list[Any], outer: Values) -> list[Any]:
         branch = "then_branch" if self._scalar(arguments[0], "condition") else "else_branch"
-        return await self._bodies[branch].run(call, (), outer)
+        return await self._bodies[branch].run(context, (), outer)
 
-    async def _loop(self, call: Call, arguments: list[Any], outer: Values) -> list[Any]:
+    async def _loop(self, context: StepContext, arguments: list[Any], outer: Values) -> list[Any]:
         body = self._bodies["body"]
         limit, condition, *carried = arguments + [None] * (2 - len(arguments))
         trips = math.inf if limit is None else self._scalar(limit, "trip count")
@@ -90,8 +89,10 @@ class ControlStep:
             (1,) if spec.shape else () for spec in list(body.graph.inputs.values())[:2]
         ]
         rows: list[list[Array]] = []
-        seconds = DEFAULT_LOOP_TIMEOUT if call.options.loop_timeout is None else call.options.loop_timeout
-        with call.scope() as scope:
+        seconds = (
+            DEFAULT_LOOP_TIMEOUT if context.options.loop_timeout is None else context.options.loop_timeout
+        )
+        with context.scope() as scope:
             timer = self._runtime.clock.call_at(perf_counter() + seconds, lambda: scope.end_loop(seconds))
             try:
                 trip = 0
@@ -109,7 +110,7 @@ class ControlStep:
         specs = body.output_specs()[1 + len(carried) :]
         if trip and not specs:
             return carried
-        return await call.offload(
+        return await context.offload(
             self._runtime.cpu.pool,
             lambda: [
                 *(carried if trip else copy.deepcopy(carried)),
@@ -117,7 +118,7 @@ class ControlStep:
             ],
         )
 
-    async def _scan(self, call: Call, arguments: list[Any], outer: Values) -> list[Any]:
+    async def _scan(self, context: StepContext, arguments: list[Any], outer: Values) -> list[Any]:
         body, settings, pool = self._bodies["body"], self._settings, self._runtime.cpu.pool
         count = settings["num_scan_inputs"]
         state, sequences = arguments[:-count], arguments[-count:]
@@ -136,7 +137,7 @@ class ControlStep:
         rows = []
         for at in range(len(sequences[0])):
             slices = [np.asarray(sequence[at, ...], order="C") for sequence in sequences]
-            results = await body.run(call, [*state, *slices], outer)
+            results = await body.run(context, [*state, *slices], outer)
             rows.append(results[len(state) :])
             state = results[: len(state)]
         specs = body.output_specs()[len(state) :]
@@ -147,9 +148,9 @@ class ControlStep:
             columns = [[row[at] for row in rows][:: -1 if backwards[at] else 1] for at in range(len(specs))]
             return [*(state if rows else copy.deepcopy(state)), *map(self._stack, columns, specs, axes)]
 
-        return await call.offload(pool, gather)
+        return await context.offload(pool, gather)
 
-    async def _batched_scan(self, call: Call, arguments: list[Any], outer: Values) -> list[Any]:
+    async def _batched_scan(self, context: StepContext, arguments: list[Any], outer: Values) -> list[Any]:
         """Before opset 9 every value has a batch axis, and shorter sequences give zeros at their end."""
         lengths, *values = arguments
         states = len(values) - self._settings["num_scan_inputs"]
@@ -166,12 +167,12 @@ class ControlStep:
         for row in range(len(values[0])):
             length = longest if lengths is None else int(lengths[row])
             one = [value[row, ...] if at < states else value[row, :length] for at, value in enumerate(values)]
-            results = await self._scan(call, one, outer)
+            results = await self._scan(context, one, outer)
             for at in range(states, len(results)):
                 results[at] = np.pad(results[at], [(0, longest - length)] + [(0, 0)] * (results[at].ndim - 1))
             rows.append(results)
         specs = self._bodies["body"].output_specs()
-        return await call.offload(
+        return await context.offload(
             self._runtime.cpu.pool,
             lambda: [self._stack([row[at] for row in rows], spec, 0) for at, spec in enumerate(specs)],
         )

@@ -12,9 +12,9 @@ import numpy as np
 
 from aionn.concurrency.loops import TaskStarter
 from aionn.devices.contract import Program, RunContext
-from aionn.execution.call import Call
+from aionn.execution.context import StepContext, Values
 from aionn.execution.output_checks import read_only
-from aionn.execution.runner import StepIO, Values
+from aionn.execution.runner import StepIO
 from aionn.execution.runtime import OpenDevice
 from aionn.inputs import read_value
 from aionn.types.codes import ResultCode
@@ -80,23 +80,26 @@ class AsyncOpRunner:
     index: int
     sizer: None = None
 
-    async def attempt(self, call: Call, task: StepIO) -> Values:
-        call.raise_if_stopped()
-        call.stats.admitted = True
-        inputs = await call.staged(self.device.pool, task.inputs)
+    async def attempt(self, context: StepContext, io: StepIO) -> Values:
+        context.raise_if_stopped()
+        inputs = await context.staged(self.device.pool, io.inputs)
         began = perf_counter()
         code = ResultCode.NO_ERROR
         try:
-            returned = await self.home.start(lambda: self.node.invoke(inputs), call.context, call.stopped)
-            return await call.offload(self.device.pool, lambda: self.node.results(returned))
+            returned = await self.home.start(
+                lambda: self.node.invoke(inputs), context.variables, context.stopped
+            )
+            return await context.offload(self.device.pool, lambda: self.node.results(returned))
         except Exception as failure:
-            error = as_aionn_error(call.stopped.error or failure, self.node.what)
+            error = as_aionn_error(context.stopped.error or failure, self.node.what)
             code = error.code
             raise error from error.__cause__
         finally:
-            call.stats.driver_time += perf_counter() - began
-            call.record(self.index, self.device.name, code)
-            call.stats.note("run", self.device.name, began, perf_counter(), call.label(self.index), code)
+            context.stats.driver_time += perf_counter() - began
+            context.record(self.index, self.device.name, code)
+            context.stats.add_span(
+                "run", self.device.name, began, perf_counter(), context.label(self.index), code
+            )
 
 
 def _plain(value: Any) -> Any:

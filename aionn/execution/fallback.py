@@ -5,28 +5,35 @@ from __future__ import annotations
 import logging
 from collections.abc import Awaitable, Callable, Mapping
 from time import perf_counter
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from aionn.concurrency.signals import Once, Signal, unless_stopped
 from aionn.execution.breaker import CircuitBreaker
-from aionn.execution.call import Call
+from aionn.execution.context import StepContext, Values
 from aionn.execution.quarantine import Quarantine
-from aionn.execution.runner import Values
+from aionn.execution.runtime import OpenDevice
 from aionn.telemetry import log
 from aionn.types.codes import ResultCode
 from aionn.types.errors import AionnError, BadDataError, OpFailedError
 
 
 class Runnable(Protocol):
-    def run(self, call: Call, inputs: Values, targets: Mapping[str, Any]) -> Awaitable[Values]: ...
+    def run(self, context: StepContext, inputs: Values, targets: Mapping[str, Any]) -> Awaitable[Values]: ...
+
+
+class Failure(NamedTuple):
+    """`breaker` is None for a step on the CPU."""
+
+    error: AionnError
+    device: OpenDevice
+    breaker: CircuitBreaker | None
 
 
 class NeedsFullFallback(Exception):
-    """Unwinds a plan whose step failed on the CPU, so that the whole model can be tried there."""
+    """Unwinds a plan, so that the whole model can run on the CPU."""
 
-    def __init__(self, error: AionnError, device: str) -> None:
-        self.error = error
-        self.device = device
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
 
 
 class DeviceSkipped(OpFailedError):
@@ -41,9 +48,9 @@ class Deferred:
         # A graph that was refused stays refused. Any other failure may pass.
         self._prepared: Once[Runnable] = Once(lambda error: not isinstance(error, BadDataError))
 
-    async def get(self, call: Call) -> Runnable:
+    async def get(self, context: StepContext) -> Runnable:
         prepared = self._prepared.get(self._start)
-        await unless_stopped(prepared, call.stopped)
+        await unless_stopped(prepared, context.stopped)
         if isinstance(prepared.error, AionnError):
             raise prepared.error._again()
         return prepared.result()
@@ -57,54 +64,68 @@ class Fallback:
         self._warned = False
         self._in_quarantine = in_quarantine
 
-    async def plan(self, call: Call) -> Runnable:
-        return await (self._in_quarantine if self.quarantine.entered else self._here).get(call)
+    async def plan(self, context: StepContext) -> Runnable:
+        return await (self._in_quarantine if self.quarantine.entered else self._here).get(context)
 
     async def run(
         self,
-        call: Call,
+        context: StepContext,
         inputs: Values,
         targets: Mapping[str, Any],
-        cause: AionnError,
-        where: tuple[int | None, str],
-        breaker: CircuitBreaker | None = None,
+        failure: Failure,
+        step: int | None,
     ) -> Values:
-        """`where` is the step, or None for the whole model, and the device that gave it up.
-
-        `breaker` is that device's, if it is to blame. It is not when the CPU refuses the data too.
-        """
-        step, device = where
+        """Every fallback goes through here. `step` is None for the whole model."""
+        cause, device, breaker = failure
+        was_skipped = isinstance(cause, DeviceSkipped)
+        device.pool.counters.fallbacks += breaker is not None
         now = perf_counter()
-        call.stats.note("fallback", device, now, now, step, cause.code)
+        context.stats.add_span("fallback", device.name, now, now, step, cause.code)
         # Where no attempt failed, every call would repeat the same warning.
-        routine = isinstance(cause, DeviceSkipped) and self._warned
+        level = logging.DEBUG if was_skipped and self._warned else logging.WARNING
         self._warned = True
-        log.emit(
-            logging.DEBUG if routine else logging.WARNING,
-            "fallback",
-            call.context,
-            model=self._model,
-            step=step,
-            device=device,
-            code=cause.code.name,
-            reason=str(cause),
+        fields = {"model": self._model, "step": step, "device": device.name, "code": cause.code.name}
+        context.stats.has_logged |= log.emit(
+            level, "fallback", context.variables, **fields, reason=str(cause)
         )
         quarantined = self.quarantine.entered
         try:
-            plan = await self.plan(call)
+            plan = await self.plan(context)
         except BadDataError as refusal:
             cause.add_note(f"The CPU could not take over: {refusal}")
             raise cause from cause.__cause__
-        call.stats.fell_back = True
-        inner = call.within(step)
+        context.stats.fell_back = True
+        cause.__cause__ = None  # The driver's frames lead back to the job that holds `cause`.
+        inner = context.within(step)
         # If the second child dies too, a third would fare no better.
         inner.may_fall_back &= not quarantined
+        is_to_blame = not was_skipped
         try:
             return await plan.run(inner, inputs, targets)
         except AionnError as error:
-            if error.code in (ResultCode.BAD_DATA, ResultCode.RESOURCE_EXHAUSTED_PERSISTENT):
-                breaker = None
+            # The device is not at fault if the CPU refuses the same data.
+            is_to_blame &= error.code not in (ResultCode.BAD_DATA, ResultCode.RESOURCE_EXHAUSTED_PERSISTENT)
             raise
         finally:
-            if breaker is not None:
+            if breaker is not None and is_to_blame:
                 breaker.failed()
+
+
+class WithFullFallback(NamedTuple):
+    """A model's own plan, and the whole model on the CPU for when the policy asks for that."""
+
+    plan: Runnable
+    fallback: Fallback
+    is_allowed: bool
+
+    async def run(self, context: StepContext, inputs: Values, targets: Mapping[str, Any] = {}) -> Values:
+        context.may_fall_back = self.is_allowed
+        try:
+            return await self.plan.run(context, inputs, targets)
+        except NeedsFullFallback as need:
+            failure = need.failure
+        return await self.fallback.run(context, inputs, targets, failure, None)
+
+    async def run_on_hosts(self, context: StepContext, inputs: Values) -> Values:
+        context.may_fall_back = False
+        return await (await self.fallback.plan(context)).run(context, inputs, {})

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from aionn.batching.queue import BatchKey
 from aionn.memory.files import MAPPED, file_of
 
 # About what the way to a worker and back costs.
 _TINY_SECONDS = 0.0002
-NO_LONGER_TINY_SECONDS = 4 * _TINY_SECONDS
+_NO_LONGER_TINY_SECONDS = 4 * _TINY_SECONDS
 _RUNS_TO_TRUST = 2
 _MAX_PROFILES = 1024
 
@@ -35,15 +34,31 @@ def signature(inputs: Any) -> Hashable | None:
     return key
 
 
-class Profile:
-    """A profile exists only for inputs that have passed the checks, so finding one stands in for them."""
+class BatchKey(NamedTuple):
+    """Calls of one `kind` can share a run. `width` is the elements in one row at one position."""
 
-    __slots__ = ("_tiny_runs", "elements", "fastest", "fit", "tiny")
+    kind: Hashable
+    rows: int
+    length: int
+    width: int
+
+    @property
+    def elements(self) -> int:
+        return self.rows * self.length * self.width
+
+
+class Profile:
+    """A profile exists only for inputs that have passed the checks, so finding one stands in for them.
+
+    `next_turn` has the calls with such inputs that wait for their event loop's next turn.
+    """
+
+    __slots__ = ("_tiny_runs", "fastest", "key", "next_turn", "tiny")
 
     def __init__(self) -> None:
-        self.elements = 0
         self.fastest = math.inf
-        self.fit: BatchKey | None = None
+        self.key: BatchKey | None = None
+        self.next_turn: dict[Any, bool] = {}
         self.tiny = False
         self._tiny_runs = 0
 
@@ -54,10 +69,15 @@ class Profile:
             self._tiny_runs += 1
             self.tiny = self._tiny_runs >= _RUNS_TO_TRUST
 
-    def doubt(self) -> None:
-        """It must prove itself tiny again."""
-        self.tiny = False
-        self._tiny_runs = 0
+    def observe_inline(self, seconds: float) -> None:
+        if seconds < self.fastest:
+            self.fastest = seconds
+        elif seconds > _NO_LONGER_TINY_SECONDS:  # It must prove itself tiny again.
+            self.tiny, self._tiny_runs = False, 0
+
+
+NO_PROFILE = Profile()
+"""Stands in until a call's inputs have been read."""
 
 
 class Profiles(dict[Hashable | None, Profile]):
@@ -70,6 +90,5 @@ class Profiles(dict[Hashable | None, Profile]):
             if key is not None and all(value.dtype.kind != "O" for value in values.values()):
                 if len(self) >= _MAX_PROFILES:
                     self.clear()
-                profile.elements = sum(value.size for value in values.values())
                 self[key] = profile
         return profile

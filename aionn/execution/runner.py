@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from aionn.devices.contract import Program, RunContext
-from aionn.execution.call import Call
+from aionn.execution.context import StepContext, Values
 from aionn.execution.options import Scratch
 from aionn.execution.output_checks import check_shape, checked_results, read_only
 from aionn.execution.runtime import OpenDevice, Runtime
@@ -25,12 +25,9 @@ from aionn.types.codes import ResultCode
 from aionn.types.errors import AionnError, OpFailedError, OutputInsufficientSizeError, as_aionn_error
 from aionn.types.tensors import Shape, shape_fits
 
-Values = dict[str, Any]
-
 # So that low priority is not starved.
 _MOST_PREEMPTIONS = 2
-# The part of its estimate that a run is sure to take.
-_SURE_SHARE = 0.8
+_NO_ERROR = ResultCode.NO_ERROR
 
 
 class StepIO:
@@ -60,7 +57,14 @@ def _sure_to_fit(expected: Shape | None, target: DeviceValue) -> bool:
     return target.free_form if expected is None else shape_fits(expected, target.declared)
 
 
-class _Preempted(OpFailedError):
+def count_elements(inputs: Values) -> int:
+    elements = 0
+    for value in inputs.values():
+        elements += getattr(value, "size", 1)
+    return elements
+
+
+class Preempted(OpFailedError):
     """The run was stopped for a more urgent call, and will be begun again."""
 
 
@@ -93,51 +97,25 @@ class DeviceRunner:
         self._footprint = None if graph is None else Footprint(graph, runtime.memory_limit)
         self._costs = Costs()
 
-    async def attempt(self, call: Call, task: StepIO) -> Values:
-        pool = self.device.pool
-        elements = 0
-        for value in task.inputs.values():
-            elements += getattr(value, "size", 1)
-        # Only the CPU is known to stop soon, and to come to no harm by it.
-        preemptions_left = _MOST_PREEMPTIONS - call.stats.restarts if self.device is self.runtime.cpu else 0
+    async def attempt(self, context: StepContext, io: StepIO) -> Values:
+        preemptions = 0
         while True:
-            context = RunContext(call.stopped)
-            job = Job(partial(self._work, call, task, context, elements), call.options.priority, self.share)
-            job.least, job.usual = self.estimate(elements)
-            if preemptions_left:
-                job.preempt = context._preempt
             try:
-                return await call.on_worker(pool, job)
-            except _Preempted as stop:
+                return await self.submit(context, io, preemptions)
+            except Preempted as stop:
                 # Its job holds it, and that cycle would keep the inputs until a collection.
                 stop.__traceback__ = stop.__context__ = None
-                preemptions_left -= 1
-                self.preempted()
+                preemptions += 1
 
-    def check_memory(self, inputs: Values) -> None:
-        """Raise if the shapes of the inputs show that the run would pass `memory_limit`. It may block."""
-        if self._footprint is not None:
-            self._footprint.check(inputs)
-
-    def preempted(self) -> None:
-        self.device.pool.counters.preemptions += 1
-        self.share.preemptions += 1
-
-    def succeeded(self, elements: int, seconds: float) -> None:
-        self.device.pool.counters.succeeded(seconds)
-        self._costs.observe(elements, seconds)
-
-    def account_for(self, call: Call, code: ResultCode, elements: int, seconds: float) -> None:
-        """Enter a run that has ended in its call's report and its device's statistics."""
-        stats, counters = call.stats, self.device.pool.counters
-        stats.driver_time += seconds
-        call.record(self.index, self.device.name, code)
-        if code is not ResultCode.NO_ERROR:
-            counters.errors[code] += 1
-            return
-        self.succeeded(elements, seconds)
-        if stats.batch_size > 1:
-            counters.batched(stats.batch_size, 1)
+    def submit(self, context: StepContext, io: StepIO, preemptions: int) -> Job[Values]:
+        """Queue one run, which has been preempted so often before."""
+        run, elements = RunContext(context.stopped), count_elements(io.inputs)
+        job = Job(partial(self._run, context, io, run, elements), context.options.priority, self.share)
+        job.least, job.usual = self.estimate(elements)
+        # Only the CPU is known to stop soon, and to come to no harm by it.
+        if preemptions < _MOST_PREEMPTIONS and self.device is self.runtime.cpu:
+            job.preempt = run._preempt
+        return context.submit(self.device.pool, job)
 
     def estimate(self, elements: int) -> tuple[float, float]:
         """The seconds that a run can be counted on to take, and those that it may well take."""
@@ -146,92 +124,103 @@ class DeviceRunner:
         least, usual = measured
         return usual if self._fixed_cost else least, math.inf if self._has_loop else usual
 
-    def _work(self, call: Call, task: StepIO, context: RunContext, elements: int, threads: int) -> Values:
-        call.raise_if_stopped()
-        pool = self.device.pool
-        if call.deadline < math.inf and pool.queue.size:
-            # Others wait, and can use the time that this call would spend in vain.
-            call.refuse_if_late(pool, self.estimate(elements)[0] * _SURE_SHARE, 0.0)
-        context.threads = call.stats.threads = 1 if call.one_thread else threads
-        return self._run(call, task, context, elements)
-
-    def _run(self, call: Call, task: StepIO, context: RunContext, elements: int) -> Values:
-        stats, clock = call.stats, self.runtime.clock
+    def _run(self, context: StepContext, io: StepIO, run: RunContext, elements: int, threads: int) -> Values:
+        run.threads = context.stats.threads = 1 if context.one_thread else threads
         began = perf_counter()
         timer = None
-        if self._has_loop and (limit := call.options.loop_timeout) is not None:
-            timer = clock.call_at(began + limit, lambda: call.end_loop(limit))
-        code: ResultCode | None = ResultCode.NO_ERROR
+        if self._has_loop and (limit := context.options.loop_timeout) is not None:
+            timer = self.runtime.clock.call_at(began + limit, lambda: context.end_loop(limit))
+        code: ResultCode | None = _NO_ERROR
         try:
-            self.check_memory(task.inputs)
-            inputs = self._within_reach(call, task.inputs) if call.has_device_values else task.inputs
+            if self._footprint is not None:
+                self._footprint.check(io.inputs)
+            inputs = self._within_reach(context, io.inputs) if context.has_device_values else io.inputs
             if self.sizer is None:
-                results = dict(self.program.run(inputs, context))
+                results = dict(self.program.run(inputs, run))
             else:
                 kept = self._allocate_staying()
                 try:
-                    results = self._run_checked(self.sizer, task, inputs, context, call.scratch, kept)
+                    results = self._run_checked(self.sizer, io, inputs, run, context.scratch, kept)
                 finally:
                     kept.clear()  # Or a failure's traceback would hold the device's memory.
-            if task.targets:
-                _check_room(results, task.targets)
+            if io.targets:
+                _check_room(results, io.targets)
             return results
         except BaseException as failure:
-            if context._preempted and not call.stopped.done:
+            if run._preempted and not context.stopped.done:
                 code = None
-                raise _Preempted from None
-            error = self._as_error(call.stopped.error or failure)
+                raise Preempted from None
+            error = self._as_error(context.stopped.error or failure)
             code = error.code
             raise error from error.__cause__
         finally:
-            seconds = perf_counter() - began
-            if stats.spans is not None:
-                stats.note("run", self.device.name, began, began + seconds, call.label(self.index), code)
-            if code is not None:
-                self.account_for(call, code, elements, seconds)
-            if context.device_time is not None:
-                stats.device_time = (stats.device_time or 0.0) + context.device_time
-            if context.transfers:
-                stats.transfers += context.transfers
-            context._finish()
+            self._count(context, run, code, elements, began)
+            run._finish()
             if timer is not None:
-                clock.cancel(timer)
+                self.runtime.clock.cancel(timer)
 
-    def _within_reach(self, call: Call, inputs: Values) -> Values:
+    def _count(
+        self, context: StepContext, run: RunContext, code: ResultCode | None, elements: int, began: float
+    ) -> None:
+        """Enter a run in its call's report and its device's statistics. A preempted one has no `code`."""
+        stats, counters, seconds = context.stats, self.device.pool.counters, perf_counter() - began
+        if stats.spans is not None:
+            stats.add_span("run", self.device.name, began, began + seconds, context.label(self.index), code)
+        if run.device_time is not None:
+            stats.device_time = (stats.device_time or 0.0) + run.device_time
+        if run.transfers:
+            stats.transfers += run.transfers
+        if code is None:
+            counters.preemptions += 1
+            self.share.preemptions += 1
+            return
+        stats.driver_time += seconds
+        context.record(self.index, self.device.name, code)
+        if code is not _NO_ERROR:
+            counters.failed(code)
+            return
+        counters.succeeded(seconds)
+        self._costs.observe(elements, seconds)
+        if stats.batch_size > 1:
+            counters.batched(stats.batch_size, 1)
+
+    def _within_reach(self, context: StepContext, inputs: Values) -> Values:
         """The device's own memory as it is, and that of other devices staged through the host."""
         heap = self.device.heap
         return {
-            name: value.tensor if type(value) is DeviceValue and value.heap is heap else call.to_host(value)
+            name: value.tensor
+            if type(value) is DeviceValue and value.heap is heap
+            else context.to_host(value)
             for name, value in inputs.items()
         }
 
     def _run_checked(
         self,
         sizer: Sizer,
-        task: StepIO,
+        io: StepIO,
         inputs: Values,
-        context: RunContext,
+        run: RunContext,
         scratch: Scratch | None,
         kept: Mapping[str, DeviceValue],
     ) -> Values:
         name = self.device.name
-        own = sizer.allocate({out: size for out, size in task.sizes.items() if out not in kept}, scratch)
-        given = task.given_to(self.device) | {out: value.tensor for out, value in kept.items()}
-        context.buffers = own | given
+        own = sizer.allocate({out: size for out, size in io.sizes.items() if out not in kept}, scratch)
+        given = io.given_to(self.device) | {out: value.tensor for out, value in kept.items()}
+        run.buffers = own | given
         try:
-            returned = self.program.run({name: read_only(value) for name, value in inputs.items()}, context)
+            returned = self.program.run({name: read_only(value) for name, value in inputs.items()}, run)
         except OutputInsufficientSizeError as report:
             report.shapes = {
                 output: shape for output, shape in report.shapes.items() if output in sizer.specs
             }
             for output, shape in report.shapes.items():
                 if shape is not None:
-                    check_shape(name, sizer.specs[output], shape, task.expected.get(output))
+                    check_shape(name, sizer.specs[output], shape, io.expected.get(output))
             raise
-        results = checked_results(name, sizer.specs, task.expected, returned, inputs, given)
+        results = checked_results(name, sizer.specs, io.expected, returned, inputs, given)
         for output, buffer in given.items():
             if results[output] is buffer and isinstance(buffer, DeviceTensor):
-                results[output] = kept.get(output) or task.targets[output]
+                results[output] = kept.get(output) or io.targets[output]
         for output, buffer in own.items():
             results[output] = trimmed(results[output], buffer)
         return results

@@ -16,10 +16,13 @@ from aionn.devices.registry import make_device
 from aionn.memory.tensor import Heap
 from aionn.scheduling.clock import Clock
 from aionn.scheduling.pool import WorkerPool
+from aionn.telemetry import outbox
 from aionn.telemetry.spans import Finished
 from aionn.types.errors import BadDataError, BadStateError, UnavailableDeviceError
 
-_BACKGROUND_WORKERS = 4
+_LOADS_AT_ONCE = 4
+# Threads start on demand, so this only bounds a burst.
+_BACKGROUND_WORKERS = 32
 
 FORKED = (
     "was made before this process forked, and threads do not survive a fork. "
@@ -53,7 +56,7 @@ class CustomOp:
 
 
 class Closable(Protocol):
-    """What lives on an engine, and must end before its devices close."""
+    """A model or a load in progress, which must end before its devices close."""
 
     def stop(self, why: str) -> None: ...
 
@@ -70,7 +73,8 @@ class Runtime:
         self.threads = threads
         self.inline = inline
         self.clock = Clock()
-        # Reading, preparing and closing happen here, so that they never hold up a device's runs.
+        self.loads = WorkerPool("load", _LOADS_AT_ONCE)
+        # Closing, preparing a fallback and allocating have their own workers, and never wait behind loads.
         self.background = WorkerPool("background", _BACKGROUND_WORKERS)
         # Takes over when a fence is signalled by a thread that is not ours, such as an event loop's.
         self.relay = WorkerPool("relay", 1)
@@ -94,15 +98,29 @@ class Runtime:
         if self.refusal is not None:
             raise BadStateError(self.refusal)
 
-    def admit(self, model: Closable) -> None:
+    def register(self, model: Closable) -> None:
         self.models[model] = None
-        # Listed first and checked second, while closing does the reverse: one of the two sees the other.
+        # Register before checking `refusal`. `close` sets that before it reads `models`: one sees the other.
         if self.refusal is not None:
-            self.dismiss(model)
+            self.unregister(model)
             self.check_usable()
 
-    def dismiss(self, model: Closable) -> None:
+    def unregister(self, model: Closable) -> None:
         self.models.pop(model, None)
+
+    def after_logs(self, callback: Callable[[], object]) -> None:
+        self.logs_sent().when_done(callback)
+
+    def logs_sent(self) -> Signal[None]:
+        """Settles when the events that our threads have logged so far are handled, or very soon anyway."""
+        sent: Signal[None] = Signal()
+        if outbox.when_sent(sent.settle):
+            with contextlib.suppress(RuntimeError):  # With no thread for the clock, it waits for nothing.
+                timer = self.clock.call_at(time.perf_counter() + outbox.PATIENCE_SECONDS, sent.settle)
+                sent.when_done(lambda: self.clock.cancel(timer))
+                return sent
+        sent.settle()
+        return sent
 
     def open(self, device: str | Device) -> Signal[OpenDevice]:
         """Start `device` once, however many ask. A failure is not remembered."""
@@ -110,7 +128,7 @@ class Runtime:
         if key in self._hosts:
             return settled(self._hosts[key])
         opening = self._devices.setdefault(key, Once(lambda _error: True))
-        return opening.get(lambda: self.background.call(lambda: self.start(device)))
+        return opening.get(lambda: self.loads.call(lambda: self.start(device)))
 
     def close(self) -> Signal[None]:
         self.refusal = "the engine is closed. Make a new one."
@@ -145,12 +163,8 @@ class Runtime:
             raise
         except Exception as error:
             raise UnavailableDeviceError(f"device {name!r} cannot start: {error}") from error
-        return OpenDevice(
-            name,
-            driver,
-            WorkerPool(name, driver.workers, self._max_pending),
-            Heap(name, self.background.call),
-        )
+        pool = WorkerPool(name, driver.workers, self._max_pending, may_oversubscribe=device == "cpu")
+        return OpenDevice(name, driver, pool, Heap(name, self.background.call))
 
     def open_devices(self) -> list[OpenDevice]:
         openings = [once.started for once in self._devices.copy().values()]
@@ -159,6 +173,7 @@ class Runtime:
 
     def _close_pools(self) -> list[WorkerPool]:
         pools = [
+            self.loads,
             self.background,
             self.relay,
             *(d.pool for d in (*self.open_devices(), *self.private_devices.copy())),
@@ -179,11 +194,13 @@ class Runtime:
             await ended(closing)
         for finish in self.traces.copy().values():
             await ended(finish())
+        await self.logs_sent()
 
     def _shut_down(self, closed: Signal[None]) -> None:
         try:
-            self.background.close()
-            self.background.join()
+            for pool in (self.loads, self.background):
+                pool.close()
+                pool.join()
             for pool in self._close_pools():
                 pool.join()
             for device in self.open_devices():

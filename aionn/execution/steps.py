@@ -1,4 +1,4 @@
-"""A step that computes: its attempts, and the retry or fallback that follows each."""
+"""A step that computes: its attempts, and the retry or fallback that the policy asks for after each."""
 
 from __future__ import annotations
 
@@ -7,18 +7,18 @@ from typing import Any, Protocol
 
 from aionn.execution.bindings import too_small
 from aionn.execution.breaker import CircuitBreaker
-from aionn.execution.call import Call, TooLate
-from aionn.execution.fallback import DeviceSkipped, Fallback, NeedsFullFallback
+from aionn.execution.context import StepContext, Values
+from aionn.execution.fallback import DeviceSkipped, Failure, Fallback, NeedsFullFallback
 from aionn.execution.policy import Next, Situation, decide
-from aionn.execution.runner import StepIO, Values
+from aionn.execution.runner import StepIO
 from aionn.execution.runtime import OpenDevice
 from aionn.execution.sizing import Sizer, outgrown_targets
-from aionn.scheduling.pool import QueueFull
+from aionn.scheduling.pool import TooLate
 from aionn.types.codes import ResultCode
 from aionn.types.errors import AionnError, OpFailedError, OutputInsufficientSizeError
 
 
-class Attempter(Protocol):
+class Runner(Protocol):
     @property
     def index(self) -> int: ...
 
@@ -28,77 +28,65 @@ class Attempter(Protocol):
     @property
     def sizer(self) -> Sizer | None: ...
 
-    async def attempt(self, call: Call, task: StepIO) -> Values: ...
+    async def attempt(self, context: StepContext, io: StepIO) -> Values: ...
 
 
 class ComputeStep:
-    """`fallback` runs the step's graph on the CPU. A step that is there already has none."""
+    """`fallback` runs the step's graph on the CPU. A step that is there has none, and no `breaker`."""
 
     def __init__(
-        self, work: Attempter, fallback: Fallback | None, breaker: CircuitBreaker, *, whole_model: bool
+        self,
+        runner: Runner,
+        fallback: Fallback | None = None,
+        breaker: CircuitBreaker | None = None,
+        *,
+        whole_model: bool,
     ) -> None:
-        self.work = work
+        self.runner = runner
         self._fallback = fallback
         self._breaker = breaker
         self._whole_model = whole_model
-        self._takes_empty = work.device.driver.takes_empty_tensors
 
     async def run(
-        self, call: Call, inputs: Values, targets: Mapping[str, Any], plan_inputs: Values
+        self, context: StepContext, inputs: Values, targets: Mapping[str, Any], plan_inputs: Values
     ) -> Values:
-        work, sizer = self.work, self.work.sizer
-        fallback = self._fallback if call.may_fall_back else None
-        if not self._takes_empty and any(getattr(value, "size", 1) == 0 for value in inputs.values()):
-            refusal = DeviceSkipped(f"device {work.device.name!r} takes no empty tensors")
-            if fallback is None:
-                raise refusal
-            return await fallback.run(call, inputs, targets, refusal, self._leave(call))
-        if fallback is not None and not self._breaker.may_try():
-            rest = DeviceSkipped(f"device {work.device.name!r} is resting after repeated failures")
-            return await fallback.run(call, inputs, targets, rest, self._leave(call))
-        task = StepIO(inputs, targets)
+        runner, sizer, io = self.runner, self.runner.sizer, StepIO(inputs, targets)
+        if (skipped := self._reason_to_skip(context, inputs)) is not None:
+            return await self._fall_back(context, io, skipped, self.judge(context, io, skipped))
         if sizer is not None:
-            task.expected = sizer.expected(plan_inputs)
-            if work.device.driver.needs_buffers:
-                task.sizes = sizer.first_sizes(task.expected, task.given_to(work.device))
+            io.expected = sizer.expected(plan_inputs)
+            if runner.device.driver.needs_buffers:
+                io.sizes = sizer.first_sizes(io.expected, io.given_to(runner.device))
         while True:
             try:
-                results = await work.attempt(call, task)
+                results = await runner.attempt(context, io)
             except AionnError as error:
-                if error.code is ResultCode.DEAD_OBJECT and work.device.driver.remote and self._fallback:
+                if error.code is ResultCode.DEAD_OBJECT and runner.device.driver.remote and self._fallback:
                     self._fallback.quarantine.enter()
                 # Its job holds it, and that cycle would keep inputs and buffers until a collection.
                 error.__traceback__ = error.__context__ = None
-                if self._judge(call, task, error) is Next.RETRY:
+                if (then := self.judge(context, io, error)) is Next.RETRY:
                     continue
-                if fallback is None:
-                    raise NeedsFullFallback(error, work.device.name) from None
-                results = await fallback.run(call, inputs, targets, error, self._leave(call), self._breaker)
-                error.__cause__ = None  # The driver's frames lead to that job too.
-                return results
+                return await self._fall_back(context, io, error, then)
             if sizer is not None:
-                sizer.remember(task.sizes, task.expected)
-            self._breaker.succeeded()
+                sizer.remember(io.sizes, io.expected)
+            if self._breaker is not None:
+                self._breaker.succeeded()
             return results
 
-    def _leave(self, call: Call) -> tuple[int | None, str]:
-        """Count a fallback, and say where it comes from."""
-        self.work.device.pool.counters.fallbacks += 1
-        return None if self._whole_model else call.label(self.work.index), self.work.device.name
-
-    def _judge(self, call: Call, task: StepIO, error: AionnError) -> Next:
-        """Raise if the step has failed for good."""
-        device, sizer = self.work.device, self.work.sizer
+    def judge(self, context: StepContext, io: StepIO, error: AionnError) -> Next:
+        """Ask the policy what follows a failed attempt. If the step has failed for good, raise its error."""
+        sizer = self.runner.sizer
         reported = error.shapes if isinstance(error, OutputInsufficientSizeError) else None
-        grew = reported is not None and sizer is not None and sizer.grow(task.sizes, reported, task.expected)
-        outgrown = {} if reported is None else outgrown_targets(task.targets, reported, task.expected, grew)
+        grew = reported is not None and sizer is not None and sizer.grow(io.sizes, reported, io.expected)
+        outgrown = {} if reported is None else outgrown_targets(io.targets, reported, io.expected, grew)
         then = decide(
             Situation(
                 code=error.code,
-                stopped=call.stopped.done or isinstance(error, QueueFull | TooLate),
+                stopped=context.stopped.done or isinstance(error, TooLate),
                 caller_buffer_too_small=bool(outgrown),
                 engine_buffer_grew=grew,
-                may_fall_back=call.may_fall_back,
+                may_fall_back=context.may_fall_back,
                 on_host=self._fallback is None,
                 whole_model=self._whole_model,
             )
@@ -106,9 +94,26 @@ class ComputeStep:
         if then is Next.FAIL:
             raise error
         if then is Next.FAIL_CALLER_BUFFER:
-            raise too_small(task.targets, {**task.expected, **(reported or {}), **outgrown})
+            raise too_small(io.targets, {**io.expected, **(reported or {}), **outgrown})
         if then is Next.FAIL_NO_PROGRESS:
             raise OpFailedError(
-                f"device {device.name!r} says that a buffer is too small, but none could be made larger"
+                f"device {self.runner.device.name!r} says that a buffer is too small, but none could be made "
+                "larger"
             ) from error
         return then
+
+    def _reason_to_skip(self, context: StepContext, inputs: Values) -> DeviceSkipped | None:
+        device = self.runner.device
+        if not device.driver.takes_empty_tensors and any(getattr(v, "size", 1) == 0 for v in inputs.values()):
+            return DeviceSkipped(f"device {device.name!r} takes no empty tensors")
+        if context.may_fall_back and self._breaker is not None and not self._breaker.may_try():
+            return DeviceSkipped(f"device {device.name!r} is resting after repeated failures")
+        return None
+
+    async def _fall_back(self, context: StepContext, io: StepIO, error: AionnError, then: Next) -> Values:
+        failure = Failure(error, self.runner.device, self._breaker)
+        if then is Next.FULL_FALLBACK:
+            raise NeedsFullFallback(failure)
+        assert self._fallback is not None
+        step = context.label(self.runner.index)
+        return await self._fallback.run(context, io.inputs, io.targets, failure, step)

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from aionn.execution.call import Call
+from aionn.execution.context import StepContext, Values
 from aionn.execution.fallback import Deferred
-from aionn.execution.runner import Values
 from aionn.types.errors import OpFailedError
 from aionn.types.tensors import TensorSpec
 
@@ -28,13 +27,13 @@ class UntypedStep:
         self._plans: dict[tuple[TensorSpec, ...], Deferred] = {}
 
     async def run(
-        self, call: Call, inputs: Values, targets: Mapping[str, Any], plan_inputs: Values
+        self, context: StepContext, inputs: Values, targets: Mapping[str, Any], plan_inputs: Values
     ) -> Values:
         specs = tuple(_spec_of(name, inputs[name]) for name in self._names)
         if specs not in self._plans:
             self._plans.setdefault(specs, self._plan_for({spec.name: spec for spec in specs}))
-        plan = await self._plans[specs].get(call)
-        return await plan.run(call.within(call.label(self._index)), inputs, targets)
+        plan = await self._plans[specs].get(context)
+        return await plan.run(context.within(context.label(self._index)), inputs, targets)
 
 
 def _spec_of(name: str, value: Any) -> TensorSpec:

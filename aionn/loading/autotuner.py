@@ -6,17 +6,19 @@ import dataclasses
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import Context
 from dataclasses import dataclass
 from time import perf_counter
 
-from aionn.dispatch.model import LoadedModel, plans_within
-from aionn.execution.call import Call
+from aionn.dispatch.deployment import Deployment
+from aionn.dispatch.model import LoadedModel
+from aionn.execution.context import StepContext, Values
 from aionn.execution.fallback import Runnable
 from aionn.execution.options import Options
-from aionn.execution.runner import Values
+from aionn.execution.plans import Prepared
+from aionn.execution.stats import CallStats
 from aionn.inputs import read_value
 from aionn.inputs.samples import make_up_inputs
-from aionn.loading.building import Prepared
 from aionn.loading.plan_builder import PlanBuilder
 from aionn.planning import Plan
 from aionn.telemetry import log
@@ -49,20 +51,23 @@ class _Candidate:
 
 
 class Autotuner:
-    """The plan in use is the holder. Each challenger is prepared, compared with it, and freed or adopted."""
+    """Prepares each candidate plan, compares it with the one in use, and frees or deploys it."""
 
     def __init__(
         self,
         model: LoadedModel,
-        holder: tuple[PlanBuilder, Prepared],
+        current: tuple[PlanBuilder, Prepared],
         prepare: Callable[[Speeds], tuple[PlanBuilder, Prepared]],
+        deploy: Callable[[PlanBuilder, Prepared], Deployment],
         samples: Sequence[Values] | None,
+        variables: Context,
     ) -> None:
-        self.call = Call(Options(None, Priority.LOW, None))
+        self.context = StepContext(Options(None, Priority.LOW, None), CallStats(), variables, 0.0)
+        self._deploy = deploy
         # Whether its outcome is worth remembering.
         self.conclusive = True
         self._model = model
-        self._holder = _Candidate({}, *holder)
+        self._current = _Candidate({}, *current)
         self._prepare = prepare
         self._samples = samples
         self._expected: list[Values] = []
@@ -70,7 +75,7 @@ class Autotuner:
 
     @property
     def speeds(self) -> Speeds:
-        return self._holder.speeds
+        return self._current.speeds
 
     async def run(self, devices: Sequence[str]) -> tuple[Measurement, ...]:
         try:
@@ -78,29 +83,29 @@ class Autotuner:
             if (obstacle := await self._learn_answers()) is not None:
                 self._log(logging.WARNING, "placement.unmeasured", reason=obstacle)
                 self.conclusive = False
-                return (dataclasses.replace(_describe(self._holder.prepared.plan, obstacle), chosen=True),)
-            self._enter(self._holder)
-            first, measured = self._holder, {}
+                return (dataclasses.replace(_describe(self._current.prepared.plan, obstacle), chosen=True),)
+            self._record(self._current)
+            first, measured = self._current, {}
             for device in devices:
-                if (seconds := await self._challenge(device, {device: _FAVOURED})) is not None:
+                if (seconds := await self._try_plan(device, {device: _FAVOURED})) is not None:
                     measured[device] = (
                         max(first.seconds / seconds, 0.01) if first.seconds < math.inf else _FAVOURED
                     )
             # The winner may leave nodes to the CPU that another device computes faster.
-            if sum(speed > 1 for speed in measured.values()) > 1 and not self._holder.prepared.plan.simple:
-                await self._challenge(", ".join(measured), measured)
+            if sum(speed > 1 for speed in measured.values()) > 1 and not self._current.prepared.plan.simple:
+                await self._try_plan(", ".join(measured), measured)
         except (WorkCancelledError, BadStateError):  # The model was closed.
             self.conclusive = False
             return ()
-        if self._holder.seconds == math.inf and not self._holder.faulty:
-            self._enter(self._holder, "there was no other plan to time it against")
+        if self._current.seconds == math.inf and not self._current.faulty:
+            self._record(self._current, "there was no other plan to time it against")
         results = tuple(
             result
             if candidate is None
             else dataclasses.replace(
                 result,
                 seconds=candidate.seconds if candidate.seconds < math.inf else None,
-                chosen=candidate is self._holder,
+                chosen=candidate is self._current,
             )
             for candidate, result in self._results
         )
@@ -115,12 +120,14 @@ class Autotuner:
             if self._samples is None:
                 self._samples = [await model.runtime.background.call(self._make_up)]
             # A model that its user keeps in other processes must not be tried in this one.
-            is_judge = all(model.runtime.is_host(device) for device in model.devices.values())
-            kept_away = any(device.driver.remote for device in model.devices.values())
-            judge = self._holder.prepared if is_judge or kept_away else await model.on_hosts(self.call)
+            is_on_hosts = all(model.runtime.is_host(device) for device in model.deployment.devices.values())
+            kept_away = any(device.driver.remote for device in model.deployment.devices.values())
+            reference: Runnable = self._current.prepared
+            if not (is_on_hosts or kept_away) and (runner := model.deployment.runner) is not None:
+                reference = await runner.fallback.plan(self.context)
             for sample in self._samples:
-                first, _ = await self._run(judge, sample)
-                second, _ = await self._run(judge, sample)
+                first, _ = await self._run(reference, sample)
+                second, _ = await self._run(reference, sample)
                 if (found := difference(first, second)) is not None:
                     return f"the model is random, so no device can be checked: {found}.{advice}"
                 self._expected.append(first)
@@ -137,12 +144,13 @@ class Autotuner:
             for name, value in make_up_inputs(specs, {}, {}, seed=0).items()
         }
 
-    async def _challenge(self, label: str, speeds: Speeds) -> float | None:
-        """The challenger's time, if it is right."""
-        background = self._model.runtime.background
-        self.call.raise_if_stopped()
+    async def _try_plan(self, label: str, speeds: Speeds) -> float | None:
+        """The candidate's time, if it is right."""
+        self.context.raise_if_stopped()
         try:
-            challenger = loser = _Candidate(speeds, *await background.call(lambda: self._prepare(speeds)))
+            candidate = unused = _Candidate(
+                speeds, *await self._model.runtime.loads.call(lambda: self._prepare(speeds))
+            )
         except AionnError as error:
             self._note_failure(error)
             note = f"it cannot prepare the model: {error}"
@@ -150,21 +158,21 @@ class Autotuner:
             self._warn((label,), note)
             return None
         try:
-            if _devices(challenger.prepared.plan) == _devices(self._holder.prepared.plan):
-                if label not in _devices(self._holder.prepared.plan):
+            if _devices(candidate.prepared.plan) == _devices(self._current.prepared.plan):
+                if label not in _devices(self._current.prepared.plan):
                     note = "it supports no part that would pay for its hand-off"
                     self._results.append((None, Measurement(devices=(label,), steps=0, note=note)))
                     return None
-                await self._compare([self._holder])
-                return self._holder.seconds if self._holder.seconds < math.inf else None
-            self._enter(challenger)
-            await self._compare([self._holder, challenger])
-            if challenger.seconds < _CLEAR_GAIN * self._holder.seconds:
-                loser, self._holder = self._holder, challenger
-                await self._model.switch(challenger.builder, challenger.prepared)
-            return challenger.seconds if challenger.seconds < math.inf else None
+                await self._compare([self._current])
+                return self._current.seconds if self._current.seconds < math.inf else None
+            self._record(candidate)
+            await self._compare([self._current, candidate])
+            if candidate.seconds < _CLEAR_GAIN * self._current.seconds:
+                unused, self._current = self._current, candidate
+                await self._model.swap(self._deploy(candidate.builder, candidate.prepared))
+            return candidate.seconds if candidate.seconds < math.inf else None
         finally:
-            await loser.builder.retire()
+            await unused.builder.programs.retire()
 
     async def _compare(self, candidates: list[_Candidate]) -> None:
         """They take turns, so that a noisy moment hits both. One that fails or is wrong drops out."""
@@ -176,7 +184,7 @@ class Autotuner:
                 if (fault := await self._time(candidate, check=rounds == 1)) is not None:
                     candidates.remove(candidate)
                     candidate.seconds = math.inf
-                    self._enter(candidate, fault)
+                    self._record(candidate, fault)
                     if not candidate.faulty:
                         self._warn(_devices(candidate.prepared.plan), fault)
                     candidate.faulty = True
@@ -189,7 +197,7 @@ class Autotuner:
             try:
                 results, seconds = await self._run(candidate.prepared, sample)
             except AionnError as error:
-                self.call.raise_if_stopped()
+                self.context.raise_if_stopped()
                 self._note_failure(error)
                 return f"it failed: {error}"
             if check and (found := difference(results, expected, OTHER_HARDWARE)) is not None:
@@ -201,13 +209,14 @@ class Autotuner:
     async def _run(self, plan: Runnable, sample: Values) -> tuple[Values, float]:
         """The time includes every hand-off, but not the wait behind other calls."""
         clock = self._model.runtime.clock
-        with self.call.off_the_record().scope() as call:
-            timer = clock.call_at(perf_counter() + _LONGEST_RUN, call.expire)
+        with self.context.with_new_stats().scope() as context:
+            context.arrival = perf_counter()
+            timer = clock.call_at(context.arrival + _LONGEST_RUN, context.expire)
             try:
-                results = await plan.run(call, sample, {})
+                results = await plan.run(context, sample, {})
             finally:
                 clock.cancel(timer)
-        return results, perf_counter() - call.stats.began - call.stats.queued_time
+        return results, perf_counter() - context.arrival - context.stats.queued_time
 
     def _note_failure(self, error: AionnError) -> None:
         # These two are how a device refuses a graph, which it would do again.
@@ -217,15 +226,15 @@ class Autotuner:
         self._log(logging.WARNING, "placement.faulty", devices=list(devices), reason=reason)
 
     def _log(self, level: int, event: str, **fields: object) -> None:
-        log.emit(level, event, self.call.context, model=self._model.graph.name, **fields)
+        log.emit(level, event, self.context.variables, model=self._model.graph.name, **fields)
 
-    def _enter(self, candidate: _Candidate, note: str | None = None) -> None:
+    def _record(self, candidate: _Candidate, note: str | None = None) -> None:
         self._results = [entry for entry in self._results if entry[0] is not candidate]
         self._results.append((candidate, _describe(candidate.prepared.plan, note)))
 
 
 def _devices(plan: Plan) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(step.device for inner in plans_within(plan) for step in inner.steps))
+    return tuple(dict.fromkeys(step.device for inner in plan._with_bodies() for step in inner.steps))
 
 
 def _describe(plan: Plan, note: str | None) -> Measurement:

@@ -1,4 +1,4 @@
-"""From a source to a loaded model, on the engine's background threads."""
+"""From a source to a loaded model, on the engine's load workers."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from aionn.batching.collate import Collator
 from aionn.batching.verifier import BatchVerifier, prove_collator
 from aionn.concurrency.process import start_thread
 from aionn.concurrency.signals import Fiber, Signal, ended, first_of, unless_stopped
-from aionn.dispatch.model import LoadedModel, plans_within
+from aionn.dispatch.model import LoadedModel
+from aionn.execution.plans import Prepared
 from aionn.execution.runtime import OpenDevice, Runtime
 from aionn.graph import Graph, ModelSource, fetch, read_graph
 from aionn.graph.pruning import with_outputs
-from aionn.inputs import ColumnMatcher, check_chosen
-from aionn.loading.building import Prepared
+from aionn.inputs import check_chosen
 from aionn.loading.naming import name_of_file
 from aionn.loading.placement import Placement, Request
 from aionn.loading.plan_builder import PlanBuilder
@@ -63,9 +63,9 @@ class Loading:
         self._stopped: Signal[None] = Signal()
         self._context = contextvars.copy_context()
         self._ended: Signal[None] = Signal()
-        self._ended.when_done(lambda: runtime.dismiss(self))
+        self._ended.when_done(lambda: runtime.unregister(self))
         try:
-            runtime.admit(self)
+            runtime.register(self)
         except BadStateError:
             self._ended.settle()
             raise
@@ -97,13 +97,13 @@ class Loading:
             proving = await self._prove_beside(placing, graph)
             placement, builder, prepared = await placing
             model = await self._in_background(
-                doing, lambda: self._assemble(graph, opened, builder, prepared, proving, placement.matcher)
+                doing, lambda: self._assemble(graph, placement, builder, prepared, proving)
             )
         except Exception:
             graph.close()
             raise
         try:
-            runtime.admit(model)
+            runtime.register(model)
         except BadStateError:
             await ended(model.close("the engine was closed"))
             raise WorkCancelledError("the engine was closed while the model loaded") from None
@@ -113,9 +113,10 @@ class Loading:
             "model.loaded",
             self._context,
             model=graph.name,
-            devices=[step.device for step in model.plan.steps],
+            devices=[step.device for step in model.deployment.plan.steps],
             seconds=perf_counter() - began,
         )
+        await runtime.logs_sent()
         return model
 
     def _read(self, source: ModelSource) -> Graph:
@@ -156,34 +157,25 @@ class Loading:
     def _assemble(
         self,
         graph: Graph,
-        opened: list[OpenDevice],
+        placement: Placement,
         builder: PlanBuilder,
         prepared: Prepared,
         proved: Signal[Collator] | None,
-        matcher: ColumnMatcher,
     ) -> LoadedModel:
         request = self._request
         try:
             verifier = None
             if request.batching is not None and proved is not None:
                 custom = any(
-                    step.kind == "custom" for plan in plans_within(prepared.plan) for step in plan.steps
+                    step.kind == "custom" for plan in prepared.plan._with_bodies() for step in plan.steps
                 )
                 verifier = BatchVerifier(graph.name, request.batching, proved.result(), custom, self._context)
+            model = LoadedModel(self._runtime, graph, placement.matcher, verifier, explicit=request.explicit)
+            model.deployment = placement.deploy(model, builder, prepared)
         except BaseException:
-            builder.close()
+            builder.programs.close()
             raise
-        return LoadedModel(
-            self._runtime,
-            graph,
-            builder,
-            prepared,
-            opened,
-            verifier,
-            matcher,
-            explicit=request.explicit,
-            may_fall_back=request.fallback,
-        )
+        return model
 
     def _in_background(self, doing: str, function: Callable[[], T]) -> Signal[T]:
         def work() -> T:
@@ -194,7 +186,7 @@ class Loading:
             except Exception as error:
                 raise as_aionn_error(error, doing) from error
 
-        return self._runtime.background.call(work)
+        return self._runtime.loads.call(work)
 
     async def _await(self, signal: Signal[T]) -> T:
         await unless_stopped(signal, self._stopped)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 import copy
 import dataclasses
+import functools
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,17 +17,19 @@ import numpy as np
 from aionn.batching.settings import Batching
 from aionn.concurrency.signals import Fiber
 from aionn.devices.contract import Device
+from aionn.dispatch.deployment import Deployment
 from aionn.dispatch.model import LoadedModel
 from aionn.execution.bindings import Bindings
-from aionn.execution.runner import Values
+from aionn.execution.context import Values
+from aionn.execution.plans import Prepared
 from aionn.execution.runtime import OpenDevice, Runtime
 from aionn.graph import Graph, ModelSource
 from aionn.graph.settings import SessionSettings
 from aionn.inputs import ColumnMatcher, is_table
 from aionn.loading.autotuner import Autotuner, Speeds
-from aionn.loading.building import Prepared, Ranked
 from aionn.loading.cache import Cache
-from aionn.loading.plan_builder import PlanBuilder
+from aionn.loading.deploy import deploy
+from aionn.loading.plan_builder import PlanBuilder, Ranked
 from aionn.planning import Plan
 from aionn.telemetry import log
 from aionn.types.codes import ResultCode
@@ -94,14 +97,17 @@ class Placement:
             )
         return self._first
 
+    def deploy(self, model: LoadedModel, builder: PlanBuilder, prepared: Prepared) -> Deployment:
+        return deploy(model, builder, prepared, self._opened, may_fall_back=self._request.fallback)
+
     def start_measuring(self, model: LoadedModel) -> None:
         if not self._unmeasured:
             model.measured.settle(self._remembered)
             return
-        tuner = Autotuner(model, self._first, self._prepare, self._samples)
-        tuner.call.context = self._context
-        # Listed before it starts, so that closing the model waits for it.
-        model.background_jobs[tuner.call] = model.measured
+        deploy = functools.partial(self.deploy, model)
+        tuner = Autotuner(model, self._first, self._prepare, deploy, self._samples, self._context)
+        # Register it before it starts, so that closing the model waits for it.
+        model.background_jobs[tuner.context] = model.measured
         measuring = Fiber(self._measure(tuner))
         measuring.when_done(lambda: model.measured.follow(measuring))
 
@@ -111,6 +117,7 @@ class Placement:
         if (cache := self._cache) is not None and tuner.conclusive:
             record = {"speeds": tuner.speeds, "results": [dataclasses.asdict(result) for result in results]}
             await self._runtime.background.call(lambda: cache.write("measured", self._key(cache), record))
+        await self._runtime.logs_sent()
         return results
 
     def _prepare(self, speeds: Speeds) -> tuple[PlanBuilder, Prepared]:
@@ -140,7 +147,7 @@ class Placement:
                 graph, builder.hosts(quarantined=builder.quarantine.entered), whole_model=True
             )
         except BaseException:
-            builder.close()
+            builder.programs.close()
             raise
         log.emit(
             logging.WARNING,

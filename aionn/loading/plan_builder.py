@@ -1,41 +1,52 @@
-"""From a graph to a prepared plan. It blocks, so it runs on the engine's background threads."""
+"""From a graph to a plan, and on to the runners of its steps. It blocks."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from aionn import graph as graphs
-from aionn.concurrency import machine
-from aionn.concurrency.signals import Signal, ended
 from aionn.devices.contract import Program
 from aionn.devices.cpu_support import doubts, max_opsets
-from aionn.execution.breaker import CircuitBreaker
-from aionn.execution.compound import SimplePlan
-from aionn.execution.fallback import Deferred, Fallback
-from aionn.execution.quarantine import Quarantine
+from aionn.execution.control import Body, ControlStep
+from aionn.execution.custom import AsyncOpRunner, CustomNode
+from aionn.execution.fallback import Fallback
+from aionn.execution.plans import CompoundPlan, Prepared, SimplePlan, StepRunner, staying_on_device
+from aionn.execution.programs import ProgramSet, close_all
 from aionn.execution.runner import DeviceRunner
 from aionn.execution.runtime import OpenDevice, Runtime
+from aionn.execution.sizing import Sizer
 from aionn.execution.steps import ComputeStep
-from aionn.execution.untyped import is_untyped
+from aionn.execution.untyped import UntypedStep, is_untyped
 from aionn.graph import Graph
 from aionn.graph.nesting import nodes_within
-from aionn.loading.building import Prepared, Ranked, StepBuilder
 from aionn.loading.cache import Cache
-from aionn.planning import Candidate, partition, whole_plan
-from aionn.scheduling.queue import Share
-from aionn.types.errors import AionnError, BadDataError, DeadObjectError, OpFailedError, OutOfMemoryError
+from aionn.planning import Candidate, Plan, Step, partition, whole_plan
+from aionn.types.errors import (
+    AionnError,
+    BadDataError,
+    DeadObjectError,
+    OpFailedError,
+    OutOfMemoryError,
+    as_aionn_error,
+)
 
 if TYPE_CHECKING:
     import onnx_ir as ir
+
+    from aionn.graph import Analysis
+
+Ranked = Sequence[tuple[OpenDevice, int]]
+"""Devices with their ranks. Of those that support a node, the lowest rank wins, and then the fastest."""
 
 _STANDARD_DOMAINS = ("", "ai.onnx.ml", "ai.onnx.preview", "ai.onnx.preview.training", "com.microsoft")
 
 
 class PlanBuilder:
-    """Prepares all the plans of one model, at load and later, and owns their programs."""
+    """Prepares all the plans of one model, at load and later. What it compiles goes into `programs`."""
 
     def __init__(
         self, runtime: Runtime, model: str, cache: Cache | None, speeds: Mapping[str, float]
@@ -46,19 +57,14 @@ class PlanBuilder:
         self.runtime = runtime
         self._model = model
         self.ops = runtime.custom_ops.copy()
-        self._programs: list[Program] = []
-        self.shares: dict[OpenDevice, Share] = {}
-        self.quarantine = Quarantine(runtime)
-        self.preparing: set[Signal[Prepared]] = set()
+        self.programs = ProgramSet(runtime)
+        self.quarantine = self.programs.quarantine
 
     def hosts(self, rank: int = 0, *, quarantined: bool = False) -> Ranked:
         cpu, reference = (
             self.quarantine.hosts() if quarantined else (self.runtime.cpu, self.runtime.reference)
         )
         return [(cpu, rank), (reference, rank + 1)]
-
-    def share(self, device: OpenDevice) -> Share:
-        return self.shares.setdefault(device, Share())
 
     def is_host(self, device: OpenDevice) -> bool:
         return self.runtime.is_host(device) or device in self.quarantine.devices
@@ -69,38 +75,18 @@ class PlanBuilder:
         try:
             prepared = self.prepare_part(graph, devices, whole_model, programs)
         except BaseException:
-            _close_all(programs)
+            close_all(programs)
             raise
-        self._programs += programs
+        self.programs.programs += programs
         return prepared
 
     def fallback(self, graph: Graph) -> Fallback:
-        here = self.deferred(lambda: self.prepare(graph, self.hosts()))
-        in_quarantine = self.deferred(lambda: self.prepare(graph, self.hosts(quarantined=True)))
+        here = self.programs.deferred(lambda: self.prepare(graph, self.hosts()))
+        in_quarantine = self.programs.deferred(lambda: self.prepare(graph, self.hosts(quarantined=True)))
         return Fallback(self._model, self.quarantine, here, in_quarantine)
-
-    def close(self) -> None:
-        _close_all(self._programs)
-        self.quarantine.close()
-        machine.return_free_memory()
-
-    async def retire(self) -> None:
-        """Close, once no call uses its plans any more."""
-        for preparing in self.preparing.copy():
-            await ended(preparing)
-        await self.runtime.background.call(self.close)
 
     def _speed(self, device: OpenDevice) -> float:
         return device.driver.speed or self._speeds.get(device.name, 1.0)
-
-    def deferred(self, prepare: Callable[[], Prepared]) -> Deferred:
-        def start() -> Signal[Prepared]:
-            job = self.runtime.background.call(prepare)
-            self.preparing.add(job)
-            job.when_done(lambda: self.preparing.discard(job))
-            return job
-
-        return Deferred(start)
 
     def prepare_part(
         self, graph: Graph, devices: Ranked, whole_model: bool, programs: list[Program]
@@ -110,19 +96,19 @@ class PlanBuilder:
         refusal = None
         if self._is_plain_cpu_work(graph, devices):
             try:
-                work = DeviceRunner(
+                runner = DeviceRunner(
                     runtime,
                     runtime.cpu,
                     self.compile(runtime.cpu, graph, programs),
                     0,
-                    self.share(runtime.cpu),
+                    self.programs.share(runtime.cpu),
                     graph,
                 )
             except BadDataError as error:
                 refusal = error
             else:
                 plan = whole_plan(graph, runtime.cpu.name, "ONNX Runtime takes the whole model")
-                return SimplePlan(plan, ComputeStep(work, None, self.breaker(), whole_model=whole_model))
+                return SimplePlan(plan, ComputeStep(runner, whole_model=whole_model))
         takes_ops = any(
             device is runtime.reference or device in self.quarantine.devices for device, _ in devices
         )
@@ -148,7 +134,7 @@ class PlanBuilder:
         if faults:
             # The node that killed a child must not go to this process instead, and a full device lacks no op.
             raise faults[0]
-        return StepBuilder(self, analysis, plan, devices, whole_model, programs).build(refusal)
+        return _StepBuilder(self, analysis, plan, devices, whole_model, programs).build(refusal)
 
     def _is_plain_cpu_work(self, graph: Graph, devices: Ranked) -> bool:
         """Whether the model can go to ONNX Runtime as it is, with no analysis at all."""
@@ -160,9 +146,6 @@ class PlanBuilder:
             if any((node.domain, node.op_type) in self.ops for node in nodes_within(tops)):
                 return False
         return not any(map(is_untyped, graph.inputs.values())) and not doubts(graph)
-
-    def breaker(self) -> CircuitBreaker:
-        return CircuitBreaker(self.runtime.rest_seconds)
 
     def compile(self, device: OpenDevice, graph: Graph, programs: list[Program]) -> Program:
         cache, driver = self._cache, device.driver
@@ -191,7 +174,139 @@ def _candidate(
     return Candidate(device.name, supports, speed, driver.handoff_seconds, driver.bytes_per_second, rank)
 
 
-def _close_all(programs: list[Program]) -> None:
-    while programs:
-        with contextlib.suppress(Exception):  # One driver must not keep the others' memory.
-            programs.pop().close()
+class _StepBuilder:
+    def __init__(
+        self,
+        builder: PlanBuilder,
+        analysis: Analysis,
+        plan: Plan,
+        devices: Ranked,
+        whole_model: bool,
+        programs: list[Program],
+    ) -> None:
+        self._builder = builder
+        self._runtime = builder.runtime
+        self._analysis = analysis
+        self._plan = plan
+        self._devices = devices
+        self._by_name = {device.name: device for device, _ in devices}
+        self._whole_model = whole_model and plan.simple
+        self._programs = programs
+        self._left_on_cpu: dict[int, tuple[tuple[str, str], ...]] = {}
+
+    def build(self, cpu_refusal: AionnError | None) -> Prepared:
+        analysis, plan, graph = self._analysis, self._plan, self._analysis.graph
+        if plan.simple and (simple := self._with_original_graph(cpu_refusal)) is not None:
+            return simple
+        steps = [step for step in plan.steps if step.nodes]
+        runners: list[StepRunner] = []
+        for index, step in enumerate(steps):
+            if step.kind == "interpreted":
+                steps[index], runner = self._interpreted(index, step)
+                runners.append(runner)
+            else:
+                runners.append(
+                    self._custom(index, step) if step.kind == "custom" else self._piece(index, step)
+                )
+        defaults = [name for name, spec in graph.inputs.items() if spec.has_default]
+        read = [*(name for step in steps for name in step.inputs), *graph.outputs]
+        held = [*defaults, *(name for name in read if name in analysis.constants)]
+        constants = {name: analysis.constant(name) for name in dict.fromkeys(held)}
+        if steps:
+            plan = dataclasses.replace(plan, steps=tuple(steps))
+        return CompoundPlan(self._as_prepared(plan), graph, runners, constants, self._runtime.cpu.pool)
+
+    def _with_original_graph(self, cpu_refusal: AionnError | None) -> SimplePlan | None:
+        """None if the device needs the graph as the analysis has rewritten it."""
+        graph, (step,) = self._analysis.graph, self._plan.steps
+        device = self._by_name[step.device]
+        if any(map(is_untyped, graph.inputs.values())) or (cpu_refusal and device is self._runtime.cpu):
+            return None
+        # Another's driver was asked only about the nodes that are left after inlining and pruning.
+        if not device.driver._trusted and (graph._skeleton.functions or self._plan.dropped):
+            return None
+        try:
+            compute = self._compute(0, step, graph)
+            return SimplePlan(self._as_prepared(self._plan), compute)
+        except BadDataError:
+            # The label of its opset may be all that the runtime dislikes, and a cut gets an older one.
+            if not device.driver._trusted:
+                raise
+            return None
+
+    def _as_prepared(self, plan: Plan) -> Plan:
+        left = self._left_on_cpu
+        steps = (dataclasses.replace(s, left_on_cpu=left.get(at, ())) for at, s in enumerate(plan.steps))
+        return dataclasses.replace(plan, steps=tuple(steps))
+
+    def _piece(self, index: int, step: Step) -> StepRunner:
+        analysis, builder, devices = self._analysis, self._builder, self._devices
+        nodes = [analysis.nodes[at] for at in step._indices]
+        outputs = [name for name in step.outputs if name not in step.inputs]
+        if untyped := [name for name in step.inputs if is_untyped(analysis.spec(name))]:
+            return UntypedStep(
+                index,
+                untyped,
+                lambda types: builder.programs.deferred(
+                    lambda: builder.prepare(analysis.cut(nodes, step.inputs, outputs, types=types), devices)
+                ),
+            )
+        piece = analysis.cut(nodes, step.inputs, outputs)
+        return self._compute(index, step, piece)
+
+    def _compute(self, index: int, step: Step, graph: Graph) -> ComputeStep:
+        runtime, builder, analysis = self._runtime, self._builder, self._analysis
+        device = self._by_name[step.device]
+        with _naming(device, step):
+            program = builder.compile(device, graph, self._programs)
+        sizer = None
+        if not runtime.is_host(device):
+            specs = {name: analysis.spec(name) for name in graph.outputs}
+            formulas = {name: formula for name in specs if (formula := analysis.formula(name)) is not None}
+            sizer = Sizer(specs, formulas, specs.keys() - analysis.graph.outputs.keys(), runtime.memory_limit)
+        staying = (
+            staying_on_device(self._plan, index, analysis.graph) if device.driver.keeps_temporaries else {}
+        )
+        self._left_on_cpu[index] = tuple(program.left_on_cpu)
+        runner = DeviceRunner(
+            runtime, device, program, index, builder.programs.share(device), graph, sizer, staying
+        )
+        if builder.is_host(device):
+            return ComputeStep(runner, whole_model=self._whole_model)
+        return ComputeStep(
+            runner, builder.fallback(graph), builder.programs.new_breaker(), whole_model=self._whole_model
+        )
+
+    def _custom(self, index: int, step: Step) -> ComputeStep:
+        node = self._analysis.nodes[step._indices[0]]
+        op, reference = self._builder.ops[node.domain, node.op_type], self._runtime.reference
+        program = CustomNode(op.function, node, self._analysis)
+        runner = (
+            DeviceRunner(self._runtime, reference, program, index, self._builder.programs.share(reference))
+            if op.home is None
+            else AsyncOpRunner(reference, program, op.home, index)
+        )
+        return ComputeStep(runner, whole_model=False)
+
+    def _interpreted(self, index: int, step: Step) -> tuple[Step, ControlStep]:
+        node = self._analysis.nodes[step._indices[0]]
+        bodies, plans = {}, []
+        for name in ("then_branch", "else_branch") if node.op_type == "If" else ("body",):
+            graph = self._analysis.body(node, name)
+            prepared = self._builder.prepare_part(graph, self._devices, False, self._programs)
+            bodies[name] = Body(graph, prepared, self._analysis.declared_outputs(node, name))
+            plans.append((name, prepared.plan))
+        runner = ControlStep(self._runtime, index, node, self._analysis.opsets[""], bodies)
+        return dataclasses.replace(step, bodies=tuple(plans)), runner
+
+
+@contextlib.contextmanager
+def _naming(device: OpenDevice, step: Step) -> Iterator[None]:
+    try:
+        yield
+    except Exception as failure:
+        error = as_aionn_error(failure, "its driver")._again()
+        nodes = [f"{node.name} ({node.op_type})" for node in step.nodes[:5]]
+        more = f" and {len(step.nodes) - 5} more" if len(step.nodes) > 5 else ""
+        error.args = (f"device {device.name!r} cannot prepare the nodes {', '.join(nodes)}{more}: {error}",)
+        raise error from error.__cause__

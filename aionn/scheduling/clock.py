@@ -11,6 +11,7 @@ from time import perf_counter
 
 from aionn.concurrency.process import start_thread
 from aionn.scheduling.pool import IDLE_SECONDS
+from aionn.telemetry import log, outbox
 
 Timer = int
 
@@ -56,8 +57,12 @@ class Clock:
             thread.join()
 
     def _serve(self) -> None:
+        outbox.this_thread.must_queue = True
         while (callback := self._next_due()) is not None:
-            callback()
+            try:
+                callback()
+            except BaseException as fault:  # The other timers must still fire.
+                log.internal_error(fault)
             del callback  # Or it would keep its call's inputs alive through the next sleep.
 
     def _next_due(self) -> Callable[[], object] | None:

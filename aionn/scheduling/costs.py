@@ -11,6 +11,11 @@ def size_class(elements: int) -> int:
     return (elements * elements).bit_length()
 
 
+def class_limit(size: int) -> float:
+    """The most elements in a size class."""
+    return float(2 ** (size / 2))
+
+
 class _Rate:
     """Seconds for each element."""
 
@@ -59,8 +64,4 @@ class Costs:
 
     def rates(self) -> dict[int, float]:
         """The usual seconds for each element, by size class."""
-        return {
-            size: known.usual
-            for size, known in self._rates.copy().items()
-            if known.samples >= _SAMPLES_TO_TRUST
-        }
+        return {size: known.usual for size, known in self._rates.copy().items()}

@@ -1,4 +1,4 @@
-"""One queue and the worker threads that serve it."""
+"""`WorkerPool`: one queue, and the worker threads that serve it."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 
 from aionn.concurrency.process import start_thread
 from aionn.scheduling.queue import BACKGROUND, Job, JobQueue, Share
+from aionn.telemetry import log, outbox
 from aionn.telemetry.counters import Counters
 from aionn.types.codes import Priority
-from aionn.types.errors import AionnError, ResourceExhaustedError, as_aionn_error
+from aionn.types.errors import AionnError, MissedDeadlineError, ResourceExhaustedError, as_aionn_error
 
 T = TypeVar("T")
 
@@ -23,10 +24,26 @@ IDLE_SECONDS = 30.0
 # A run is in an urgent call's way if it takes this long, and so many times as long as that call.
 _LONG_SECONDS = 0.01
 _LONG_FACTOR = 2
-# One worker is then kept for such calls, for so many of those runs' times and within these bounds.
-# That costs throughput, so it must not outlast by much the work that another preemption would waste.
-_RESERVE_RUNS = 2
-_RESERVE_SECONDS = (0.1, 1.0)
+# An urgent job that takes no longer than this may share the cores with such runs, and need not stop one.
+_BRIEF_SECONDS = 0.05
+# Otherwise its worker is kept for the next, for so many times as long as it took, and within these bounds.
+_RESERVE_FACTOR = 4
+_RESERVE_SECONDS = (0.05, 1.0)
+# On an estimate: work that is done a little too late is all lost.
+_MARGIN = 1.15
+# While the pool refuses calls, others would take this one's place, so nothing is gained by a risk.
+_OVERLOAD_MARGIN = 1.5
+
+
+class Expired(MissedDeadlineError):
+    """A call's own deadline passed. Its caller gets an error that says whether that would happen again."""
+
+    def __init__(self, message: str = "the call ran out of time") -> None:
+        super().__init__(message)
+
+
+class TooLate(Expired):
+    """A call was refused, because its deadline would pass before its work is done."""
 
 
 class QueueFull(ResourceExhaustedError):
@@ -44,23 +61,28 @@ this_thread = _ThisThread()
 class WorkerPool:
     """Runs up to `workers` jobs at once, on threads that start on demand and belong to no event loop.
 
-    A job that has the lane to itself may use `workers` threads; one that has company gets one.
+    A job that has the pool to itself may use `workers` threads; one that has company gets one. With
+    `may_oversubscribe`, one brief urgent job may run on top of those.
+
+    Attributes:
+        running: A job that was preempted leaves this at once, so its successor need not wait for its kernel.
+        backlogs: How many calls wait for this pool in each batcher. They count as pending.
+        bursts: While it has any, idle workers stay.
     """
 
-    def __init__(self, name: str, workers: int, max_pending: int = sys.maxsize) -> None:
+    def __init__(
+        self, name: str, workers: int, max_pending: int = sys.maxsize, *, may_oversubscribe: bool = False
+    ) -> None:
         self.name = name
         self.workers = workers
         self.counters = Counters()
         self.queue = JobQueue()
-        # A job that was preempted leaves this at once, so that its successor need not wait for its kernel.
         self.running: dict[Job[Any], None] = {}
-        # How many calls wait for this lane in each batcher. They count as pending.
-        self.waiting_elsewhere: dict[object, int] = {}
-        # While it has any, idle workers stay.
+        self.backlogs: dict[object, int] = {}
         self.bursts: set[object] = set()
         self.max_pending = max_pending
-        # When it last refused a call that could not be in time.
-        self.last_too_late = -math.inf
+        self._may_oversubscribe = may_oversubscribe
+        self._last_too_late = -math.inf
         self._lock = threading.Lock()
         self._threads: list[threading.Thread] = []
         # Each live worker is running a job, asleep, or "coming": about to look at the queue.
@@ -68,29 +90,35 @@ class WorkerPool:
         self._asleep: list[threading.Lock] = []
         self._reserved_for = Priority.LOW
         self._reserved_until = 0.0
+        # A job of at least this priority may start although every worker is busy.
+        self._extra_for: Priority | None = None
         self._closed = False
 
     @property
     def pending(self) -> int:
-        elsewhere = self.waiting_elsewhere
-        return self.queue.size + sum(elsewhere.copy().values()) if elsewhere else self.queue.size
-
-    def is_full(self) -> bool:
-        # Jobs that a free worker is about to take are not pending.
-        return self.pending - (self.workers - len(self.running)) >= self.max_pending
+        return self.queue.size + sum(self.backlogs.values())
 
     def check_room(self) -> None:
-        if self.is_full():
-            raise self.refusal()
+        # Jobs that a free worker is about to take are not pending.
+        if self.pending - (self.workers - len(self.running)) >= self.max_pending:
+            self.counters.refusals += 1
+            raise QueueFull(
+                f"device {self.name!r} has {self.max_pending} calls waiting already. "
+                "Try again later, or raise the engine's max_pending."
+            )
 
-    def refusal(self) -> QueueFull:
-        self.counters.refusals += 1
-        return QueueFull(
-            f"device {self.name!r} has {self.max_pending} calls waiting already. "
-            "Try again later, or raise the engine's max_pending."
-        )
+    def refuse_if_late(self, deadline: float, wait: float, run: float) -> None:
+        """A call that need not wait is always tried, so that a stale estimate cannot refuse for good."""
+        if not wait:
+            return
+        now = perf_counter()
+        margin = _OVERLOAD_MARGIN if now - self._last_too_late < wait else _MARGIN
+        if now + margin * (wait + run) > deadline:
+            self._last_too_late = now
+            self.counters.refusals += 1
+            raise TooLate(f"{self.name!r} is overloaded, and the call would take about {wait + run:.3g} s")
 
-    def wait_for(self, priority: Priority, share: Share, own: float) -> float:
+    def expected_wait(self, priority: Priority, share: Share, own: float) -> float:
         """About how many seconds a new job would wait, by what is known of those before it."""
         if len(self.running) + self.queue.size < self.workers:
             return 0.0
@@ -101,17 +129,14 @@ class WorkerPool:
             queued = self.queue.seconds_before(priority, share, own)
         return (queued + unfinished) / self.workers if queued else 0.0
 
-    def submit(self, job: Job[Any], *, bounded: bool = False) -> None:
-        """Queue `job`. Only a `bounded` one is refused when the queue is full."""
+    def submit(self, job: Job[Any]) -> None:
         preempt = None
         with self._lock:
-            if bounded and (self.queue.size >= self.max_pending or self.waiting_elsewhere):
-                self.check_room()
             for other in self.running:
                 if other.priority < job.priority:
                     preempt = self._make_way(job)
                     break
-            if self.queue.size >= self._coming:
+            if self.queue.size >= self._coming or self._extra_for is not None:
                 self._call_worker()
             self.queue.push(job)
         if preempt is not None:
@@ -125,7 +150,9 @@ class WorkerPool:
     def withdraw(self, job: Job[Any]) -> bool:
         """Take `job` out of the queue. False if a worker has it already."""
         with self._lock:
-            return self.queue.remove(job)
+            if was_queued := self.queue.remove(job):
+                del job.work
+        return was_queued
 
     def close(self) -> None:
         """Let the workers end as soon as the queue is empty. A later job still runs."""
@@ -142,18 +169,25 @@ class WorkerPool:
                 thread.join(None if deadline is None else max(0.0, deadline - time.monotonic()))
 
     def _make_way(self, urgent: Job[Any]) -> Callable[[], object] | None:
-        """Reserve a worker if long runs are in the way, and pick one of them to stop if none is free."""
+        """If long runs are in the way, let `urgent` run beside them, or pick one of them to stop."""
         long = max(_LONG_SECONDS, _LONG_FACTOR * urgent.least)
         in_the_way = [job for job in self.running if job.priority < urgent.priority and job.usual > long]
         if not in_the_way:
             return None
-        now = perf_counter()
-        if self.workers > 1 and (now > self._reserved_until or urgent.priority <= self._reserved_for):
-            least, most = _RESERVE_SECONDS
-            seconds = min(max(least, _RESERVE_RUNS * max(job.usual for job in in_the_way)), most)
-            self._reserved_for, self._reserved_until = urgent.priority, now + seconds
-        if len(self.running) + self.queue.count(urgent.priority) < self.workers:
+        ahead = len(self.running) + self.queue.count(urgent.priority)
+        # That wastes no work and idles no worker. Runs of unknown length may be many, and are not waited out.
+        if (
+            self._may_oversubscribe
+            and urgent.usual <= _BRIEF_SECONDS
+            and all(job.usual < math.inf for job in in_the_way)
+        ):
+            if ahead >= self.workers:
+                self._extra_for = urgent.priority
             return None
+        urgent.is_urgent = self.workers > 1
+        if ahead < self.workers:
+            return None
+        now = perf_counter()
         # One that is about to end, by its usual time, is not worth stopping.
         stoppable = [
             job for job in in_the_way if job.preempt and abs(job.left_queue_at + job.usual - now) > long / 2
@@ -165,7 +199,7 @@ class WorkerPool:
         return victim.preempt
 
     def _call_worker(self) -> None:
-        if len(self.running) + self._coming >= self.workers:
+        if len(self.running) + self._coming >= self.workers + (self._extra_for is not None):
             return
         if self._asleep:
             # The last to fall asleep has the warmest cache.
@@ -181,61 +215,78 @@ class WorkerPool:
         self._coming += 1
 
     def _serve(self) -> None:
-        this_thread.pool = self
-        bell = threading.Lock()
-        bell.acquire()
-        while self._run_next(bell):
+        this_thread.pool, outbox.this_thread.must_queue = self, True
+        wake_up = threading.Lock()
+        wake_up.acquire()
+        while self._run_next(wake_up):
             pass
 
     def _take(self) -> tuple[Job[Any] | None, int]:
-        if not self.queue.size or len(self.running) >= self.workers:
+        if self._extra_for is not None and not self.queue.count(self._extra_for):
+            self._extra_for = None
+        if not self.queue.size or len(self.running) >= self.workers + (self._extra_for is not None):
             return None, 0
         if self._reserved_until and perf_counter() > self._reserved_until:
             self._reserved_for, self._reserved_until = Priority.LOW, 0.0
         least = reserved = self._reserved_for
         if reserved and sum(job.priority < reserved for job in self.running) < self.workers - 1:
             least = Priority.LOW
+        if self._extra_for is not None and len(self.running) == self.workers:
+            least = self._extra_for
         job = self.queue.pop(least)
         if job is None:
             return None, 0
-        alone = not (self.running or self.queue.size or self.waiting_elsewhere or job.priority < reserved)
+        alone = not (self.running or self.queue.size or self.backlogs or job.priority < reserved)
         self.running[job] = None
         return job, self.workers if alone else 1
 
-    def _run_next(self, bell: threading.Lock) -> bool:
+    def _run_next(self, wake_up: threading.Lock) -> bool:
         with self._lock:
             self._coming -= 1
             job, threads = self._take()
             if job is None:
                 if self._closed and not self.queue.size:
                     return False
-                self._asleep.append(bell)
+                self._asleep.append(wake_up)
                 reserved_for = self._reserved_until - perf_counter() if self._reserved_until else 0.0
         if job is None:
-            return self._sleep(bell, reserved_for)
+            return self._sleep(wake_up, reserved_for)
         value = None
         error: AionnError | None = None
         try:
             value = job.work(threads)
         except BaseException as failure:  # Even SystemExit from a driver: the worker must go on.
             error = as_aionn_error(failure, f"work on {self.name!r}")
+        del job.work
         # Free before settling: what the result sets off can then be queued without waking another worker.
         with self._lock:
             self.running.pop(job, None)
             self._coming += 1
+            seconds = perf_counter() - job.left_queue_at
             if job.share is not BACKGROUND:
-                job.share.served += perf_counter() - job.left_queue_at
-        job.settle(value, error)
+                job.share.served += seconds
+            if job.is_urgent:
+                self._reserve(job.priority, seconds)
+        try:
+            job.settle(value, error)
+        except BaseException as fault:
+            log.internal_error(fault)
         return True
 
-    def _sleep(self, bell: threading.Lock, reserved_for: float) -> bool:
+    def _reserve(self, priority: Priority, seconds: float) -> None:
+        now, (least, most) = perf_counter(), _RESERVE_SECONDS
+        if now > self._reserved_until or priority <= self._reserved_for:
+            self._reserved_for = priority
+            self._reserved_until = now + min(max(least, _RESERVE_FACTOR * seconds), most)
+
+    def _sleep(self, wake_up: threading.Lock, reserved_for: float) -> bool:
         """A worker that a reservation keeps idle looks at the queue again when that ends."""
         seconds = reserved_for if reserved_for > 0 else IDLE_SECONDS
-        while not bell.acquire(timeout=seconds):
+        while not wake_up.acquire(timeout=seconds):
             with self._lock:
-                # If it is not listed, someone rang since the timeout, and counts on this worker.
-                if bell in self._asleep:
-                    self._asleep.remove(bell)
+                # If it is not listed, someone woke it since the timeout, and counts on this worker.
+                if wake_up in self._asleep:
+                    self._asleep.remove(wake_up)
                     stays = bool(reserved_for > 0 or self.bursts)
                     self._coming += stays
                     return stays

@@ -1,4 +1,4 @@
-"""The order in which a device serves its jobs. No threads and no locks: the lane has those."""
+"""The order in which a device serves its jobs. No threads and no locks: `WorkerPool` has those."""
 
 from __future__ import annotations
 
@@ -16,9 +16,7 @@ T = TypeVar("T")
 # A level gets one turn once it has been passed over both this often and for this long.
 _STARVED_TURNS = 8
 _STARVED_SECONDS = 0.5
-# Order of arrival gives way to fairness when a model has this many jobs waiting, and has had this
-# much more of the device's time than another that waits.
-_CROWD = 4
+# Order of arrival gives way once a model has had this much more of the device than another that waits.
 _FAIR_SECONDS = 0.005
 
 _serial = itertools.count()
@@ -45,11 +43,13 @@ class Job(Signal[T]):
         arrival: Its place in the line. The later steps of a call keep that of the first.
         least: Seconds that it can be counted on to take, and `usual` those that it tends to.
         preempt: Makes `work` end early, if it can be run again.
+        is_urgent: It found long runs of lower priority in its way.
     """
 
     __slots__ = (
         "arrival",
         "entry",
+        "is_urgent",
         "least",
         "left_queue_at",
         "preempt",
@@ -69,6 +69,7 @@ class Job(Signal[T]):
         self.share = share
         self.arrival = self.queued_at = self.left_queue_at = perf_counter()
         self.least = self.usual = 0.0
+        self.is_urgent = False
         self.preempt: Callable[[], object] | None = None
         self.entry: list[Any] | None = None
 
@@ -187,5 +188,5 @@ class JobQueue:
             neediest = min(models, key=lambda line: line.share.served)
         if neediest.share is not BACKGROUND:
             self._least_served = neediest.share.served
-        crowds_out = first.size >= _CROWD and first.share.served > neediest.share.served + _FAIR_SECONDS
+        crowds_out = first.share.served > neediest.share.served + _FAIR_SECONDS
         return neediest if crowds_out and first.share is not BACKGROUND else first

@@ -37,6 +37,10 @@ class Counters:
         self.total_time += seconds
         self.recent.append(seconds)
 
+    def failed(self, code: ResultCode, *, refused: bool = False) -> None:
+        self.errors[code] += 1
+        self.refusals += refused
+
     def batched(self, size: int, successes: int) -> None:
         """Count a run that `size` calls shared. So many `successes` come of it, and are counted apart."""
         self.batches[size] += 1

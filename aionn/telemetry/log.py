@@ -7,8 +7,12 @@ import contextvars
 import functools
 import logging
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
+
+from aionn.telemetry import outbox
+from aionn.types.errors import AionnError, as_aionn_error
 
 _stdlib = logging.getLogger("aionn")
 
@@ -38,29 +42,39 @@ def _configured_structlog() -> Any:
     return structlog if hasattr(structlog, "is_configured") and structlog.is_configured() else None
 
 
-def wants_debug() -> bool:
+def is_enabled(level: int) -> bool:
     global _known
     if "structlog" not in sys.modules or (structlog := _configured_structlog()) is None:
-        return _stdlib.isEnabledFor(logging.DEBUG)
+        return _stdlib.isEnabledFor(level)
     known, config = _known, structlog.get_config()
     if known is None or known.config != config:
         known = _known = _Structlog(structlog, config)
-    return known.is_enabled_for(logging.DEBUG)
+    return known.is_enabled_for(level)
 
 
-def emit(level: int, event: str, context: contextvars.Context | None = None, /, **fields: Any) -> None:
-    """Log `event` inside `context`, the caller's, whichever thread this is."""
-    if context is not None:
-        # A copy, because two threads cannot be inside one context at a time.
-        context.copy().run(emit, level, event, **fields)
-        return
-    # A processor that raises must not fail a call, nor the worker that logs for it.
-    with contextlib.suppress(Exception):
-        bound = getattr(sys.modules.get("structlog.contextvars"), "get_contextvars", dict)
-        fields = {**bound(), **fields}
-        # Unconfigured, structlog would print every level to stdout.
-        if (structlog := _configured_structlog()) is not None:
-            # By its name, as not every wrapper has `log`.
-            getattr(structlog.get_logger("aionn"), logging.getLevelName(level).lower())(event, **fields)
-        elif _stdlib.isEnabledFor(level):
-            _stdlib.log(level, "%s %s", event, " ".join(f"{key}={value!r}" for key, value in fields.items()))
+def emit(level: int, event: str, context: contextvars.Context | None = None, /, **fields: Any) -> bool:
+    """Log `event` inside `context`, the caller's, whichever thread this is. False if its level is off."""
+    if not is_enabled(level):
+        return False
+    # A copy, because two threads cannot be inside one context at a time.
+    inside = contextvars.copy_context() if context is None else context.copy()
+    outbox.send(functools.partial(inside.run, _write, level, event, fields))
+    return True
+
+
+def internal_error(fault: BaseException, context: contextvars.Context | None = None) -> AionnError:
+    """Log an exception that aionn's own code did not expect, and give the error for the calls concerned."""
+    trace = "".join(traceback.format_exception(fault))
+    emit(logging.ERROR, "internal.error", context, error=repr(fault), traceback=trace)
+    return as_aionn_error(fault.with_traceback(None), "the engine")
+
+
+def _write(level: int, event: str, fields: dict[str, Any]) -> None:
+    bound = getattr(sys.modules.get("structlog.contextvars"), "get_contextvars", dict)
+    fields = {**bound(), **fields}
+    # Unconfigured, structlog would print every level to stdout.
+    if (structlog := _configured_structlog()) is not None:
+        # By its name, as not every wrapper has `log`.
+        getattr(structlog.get_logger("aionn"), logging.getLevelName(level).lower())(event, **fields)
+    else:
+        _stdlib.log(level, "%s %s", event, " ".join(f"{key}={value!r}" for key, value in fields.items()))

@@ -199,7 +199,7 @@ async def test_a_call_whose_fallback_dies_too_fails_and_later_calls_are_served(e
     others = set(psutil.Process().children())
     model = await engine.load(models.counter(), devices=["isolated:cpu"], fallback=True)
     call = asyncio.create_task(model.run(models.ENDLESS))
-    fallbacks = model._loaded._builder.quarantine
+    fallbacks = model._loaded.deployment.programs.quarantine
     for is_running in (
         lambda: engine.stats().devices["isolated:cpu"].running,
         lambda: any(device.pool.running for device in fallbacks.devices),

@@ -112,7 +112,8 @@ class Repository:
             try:
                 found = await self._find()
             except aionn.AionnError as error:
-                return log.emit(logging.ERROR, "serve.reload_failed", reason=str(error))
+                log.emit(logging.ERROR, "serve.reload_failed", reason=str(error))
+                return
             for name in dict.fromkeys(name for name, _ in [*found, *self.models]):
                 try:
                     await self._update(app, name, found)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from aionn.memory.gaps import Gaps
 from aionn.types.arguments import check_seconds
 from aionn.types.errors import BadDataError, OpFailedError
 from aionn.types.outputs import Outputs
+from aionn.types.report import Report
 
 # Beyond this many links, a failure's cause is the first failure, so that its traceback stays printable.
 _LONGEST_CAUSE_CHAIN = 8
@@ -26,45 +27,14 @@ class OutputsWithGaps(Outputs):
     """The outputs of a stage whose chain has left part of a buffer unwritten, for the stages after it."""
 
     __slots__ = ("gaps",)
-    gaps: Gaps
 
-
-class _Gate(Signal[None]):
-    """Settles when all `fences` have signalled, one has failed, or the call is stopped."""
-
-    __slots__ = ("_watches",)
-
-    def __init__(self, fences: set[Signal[Any]], stopped: Signal[None]) -> None:
-        super().__init__()
-        self._watches: dict[Signal[Any], Callback] = {stopped: self._open}
-        if len(fences) == 1:
-            self._watches[fences.pop()] = self._open
-        else:
-            self._watches |= {fence: partial(self._arrived, fence, fences) for fence in fences}
-        for signal, callback in (watches := self._watches).items():
-            signal.when_done(callback)
-        if self._watches is not watches:  # It opened meanwhile, before all could be unsubscribed.
-            _leave(watches)
-
-    def _arrived(self, fence: Signal[Any], pending: set[Signal[Any]]) -> None:
-        pending.discard(fence)
-        if not pending or fence.error is not None:
-            self._open()
-
-    def _open(self) -> None:
-        watches, self._watches = self._watches, {}
-        _leave(watches)
-        self.settle()
-
-
-def _leave(watches: dict[Signal[Any], Callback]) -> None:
-    # A fence that never signals must not collect the calls that gave up on it.
-    for signal, callback in watches.items():
-        signal.unsubscribe(callback)
+    def __init__(self, values: dict[str, Any], report: Callable[[], Report], gaps: Gaps) -> None:
+        super().__init__(values, report)
+        self.gaps = gaps
 
 
 class Dependencies:
-    __slots__ = ("events", "timeout_after")
+    __slots__ = ("_callback", "_pending", "events", "timeout_after")
 
     def __init__(self, events: Any, timeout_after: Any) -> None:
         self.timeout_after = (
@@ -73,16 +43,43 @@ class Dependencies:
         if type(events) is not list and (not isinstance(events, Iterable) or hasattr(events, "__await__")):
             raise BadDataError(f"events must be a list, such as [event], not {events!r:.80}")
         self.events = list(map(as_event, events))
+        self._pending: dict[Signal[Any], Callback] = {}
+        # At most one item. Popping it decides who ends the wait.
+        self._callback: list[Callback] = []
 
-    def gate(self, stopped: Signal[None]) -> Signal[None] | None:
-        """Settles when all have signalled, one has failed, or the call is stopped. None if that is now."""
-        pending = set()
+    def are_pending(self) -> bool:
+        """False if all have signalled, or one has failed."""
         for event in self.events:
-            if not event._signal.done:
-                pending.add(event._signal)
-            elif event._signal.error is not None:
-                return None
-        return _Gate(pending, stopped) if pending else None
+            if not (signal := event._signal).done:
+                self._pending[signal] = partial(self._arrived, signal)
+            elif signal.error is not None:
+                self._pending.clear()
+                break
+        return bool(self._pending)
+
+    def when_ready(self, callback: Callback) -> None:
+        """Call it once: when those that were pending have signalled, when one fails, or on `end_wait`."""
+        watches = self._pending.copy()
+        self._callback.append(callback)
+        for signal, watch in watches.items():
+            signal.when_done(watch)
+        if not self._callback:  # The wait ended meanwhile, and may have missed some of these.
+            _unsubscribe(watches)
+
+    def end_wait(self, _call: object = None) -> None:
+        try:
+            callback = self._callback.pop()
+        except IndexError:
+            return
+        if self._pending:
+            _unsubscribe(self._pending.copy())
+            self._pending.clear()
+        callback()
+
+    def _arrived(self, signal: Signal[Any]) -> None:
+        self._pending.pop(signal, None)
+        if not self._pending or signal.error is not None:
+            self.end_wait()
 
     def conclude(self) -> Gaps | None:
         """Raise if one has failed. Otherwise give what the stages before left unwritten, if anything."""
@@ -98,6 +95,12 @@ class Dependencies:
             elif type(value) is list and value and isinstance(value[0], Outputs):  # From `asyncio.gather`.
                 chains += [item.gaps for item in value if type(item) is OutputsWithGaps]
         return Gaps.joined(chains) if chains else None
+
+
+def _unsubscribe(watches: dict[Signal[Any], Callback]) -> None:
+    # A fence that never signals must not collect the calls that gave up on it.
+    for signal, watch in watches.items():
+        signal.unsubscribe(watch)
 
 
 def _failure(event: Event[Any]) -> _DependencyFailed:

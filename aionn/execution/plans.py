@@ -9,8 +9,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from aionn.concurrency.signals import Fiber, Signal, ended
-from aionn.execution.call import Call
-from aionn.execution.runner import DeviceRunner, Values
+from aionn.execution.context import StepContext, Values
+from aionn.execution.runner import DeviceRunner
 from aionn.execution.steps import ComputeStep
 from aionn.graph import Graph
 from aionn.planning import Plan
@@ -20,7 +20,7 @@ from aionn.types.errors import OutputInsufficientSizeError, WorkCancelledError
 
 class StepRunner(Protocol):
     async def run(
-        self, call: Call, inputs: Values, targets: Mapping[str, Any], plan_inputs: Values
+        self, context: StepContext, inputs: Values, targets: Mapping[str, Any], plan_inputs: Values
     ) -> Values: ...
 
 
@@ -42,10 +42,10 @@ class SimplePlan:
 
     def __init__(self, plan: Plan, step: ComputeStep) -> None:
         self.plan = plan
-        self.step = step
+        self.steps = [step]
 
-    def run(self, call: Call, inputs: Values, targets: Mapping[str, Any]) -> Awaitable[Values]:
-        return self.step.run(call, inputs, targets, inputs)
+    def run(self, context: StepContext, inputs: Values, targets: Mapping[str, Any]) -> Awaitable[Values]:
+        return self.steps[0].run(context, inputs, targets, inputs)
 
 
 class CompoundPlan:
@@ -55,7 +55,7 @@ class CompoundPlan:
         self, plan: Plan, graph: Graph, runners: Sequence[StepRunner], constants: Values, cpu: WorkerPool
     ) -> None:
         self.plan = plan
-        self._runners = runners
+        self.steps = runners
         self._constants = constants
         self._cpu = cpu
         self._outputs = graph.outputs
@@ -76,26 +76,28 @@ class CompoundPlan:
             self._after.append({*step.after, latest.get(step.device, -1)} - {-1})
             latest[step.device] = index
         self._keeps_temporaries = any(
-            isinstance(runner, ComputeStep) and isinstance(runner.work, DeviceRunner) and runner.work.staying
+            isinstance(runner, ComputeStep)
+            and isinstance(runner.runner, DeviceRunner)
+            and runner.runner.staying
             for runner in runners
         )
         self._is_chain = all(index - 1 in after for index, after in enumerate(self._after) if index)
 
-    async def run(self, call: Call, inputs: Values, targets: Mapping[str, Any]) -> Values:
+    async def run(self, context: StepContext, inputs: Values, targets: Mapping[str, Any]) -> Values:
         if self._keeps_temporaries:
-            call.has_device_values = True
+            context.has_device_values = True
         given = self._absent | self._constants | inputs
         values = given.copy()
         finished: set[int] = set()
 
-        async def run_step(call: Call, index: int) -> None:
+        async def run_step(context: StepContext, index: int) -> None:
             step = self.plan.steps[index]
             own_targets = (
                 {name: targets[name] for name in step.outputs if name in targets} if targets else targets
             )
             feed = {name: values[name] for name in step.inputs}
             try:
-                values.update(await self._runners[index].run(call, feed, own_targets, given))
+                values.update(await self.steps[index].run(context, feed, own_targets, given))
             finally:
                 feed.clear()  # A failure's traceback must not hold temporaries, here or below.
             finished.add(index)
@@ -105,10 +107,10 @@ class CompoundPlan:
 
         try:
             if self._is_chain:
-                for index in range(len(self._runners)):
-                    await run_step(call, index)
+                for index in range(len(self.steps)):
+                    await run_step(context, index)
             else:
-                await self._overlap(call, run_step)
+                await self._overlap(context, run_step)
         except OutputInsufficientSizeError as error:
             known = {name: value.shape for name, value in values.items() if isinstance(value, np.ndarray)}
             known |= error.shapes
@@ -119,18 +121,20 @@ class CompoundPlan:
                 values.pop(name, None)
         if self._passed_through:
             # What the caller gets is theirs for good, so it cannot be their input or our constant.
-            values |= await call.offload(
+            values |= await context.offload(
                 self._cpu,
-                lambda: {name: copy.deepcopy(call.to_host(values[name])) for name in self._passed_through},
+                lambda: {name: copy.deepcopy(context.to_host(values[name])) for name in self._passed_through},
             )
         return {name: values[name] for name in self._outputs}
 
-    async def _overlap(self, call: Call, run_step: Callable[[Call, int], Awaitable[None]]) -> None:
+    async def _overlap(
+        self, context: StepContext, run_step: Callable[[StepContext, int], Awaitable[None]]
+    ) -> None:
         """Start each step when those before it have ended. The first failure stops the others."""
         fences: list[Signal[None]] = []
         failures: list[Exception] = []
 
-        async def after_its_fences(scope: Call, index: int) -> None:
+        async def after_its_fences(scope: StepContext, index: int) -> None:
             for earlier in self._after[index]:
                 await ended(fences[earlier])
             try:
@@ -140,10 +144,13 @@ class CompoundPlan:
                 failures.append(failure)
                 scope.stopped.settle(error=WorkCancelledError("another step failed"))
 
-        with call.scope() as scope:
-            for index in range(len(self._runners)):
+        with context.scope() as scope:
+            for index in range(len(self.steps)):
                 fences.append(Fiber(after_its_fences(scope, index)))
             for fence in fences:
                 await fence
         if failures:
             raise failures[0]
+
+
+Prepared = SimplePlan | CompoundPlan

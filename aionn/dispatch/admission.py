@@ -1,0 +1,44 @@
+"""Whether a call that has to queue is let in. Once it is, no later queue turns it away."""
+
+from __future__ import annotations
+
+import math
+
+from aionn.dispatch.deployment import Deployment
+from aionn.execution.call import Call
+from aionn.execution.profiles import BatchKey
+from aionn.execution.runner import count_elements
+from aionn.scheduling.pool import WorkerPool
+
+
+def admit(
+    deployment: Deployment, call: Call, key: BatchKey | None, *, converts_on: WorkerPool | None = None
+) -> None:
+    """Raise if a queue on the call's way is full, or if the work before it would make it miss its deadline.
+
+    `key` is given if it is to wait for a batch, and `converts_on` if its inputs have yet to be read there.
+    """
+    for pool in deployment.pools:
+        pool.check_room()
+    if deployment.on_cpu is None:
+        for pool in deployment.programs.pools_in_place_of_resting():
+            pool.check_room()
+    if converts_on is not None:
+        converts_on.check_room()
+    elif call.deadline < math.inf:
+        _check_deadline(deployment, call, key)
+    call.admitted = True
+
+
+def _check_deadline(deployment: Deployment, call: Call, key: BatchKey | None) -> None:
+    priority, first = call.options.priority, deployment.first
+    if key is not None and deployment.batcher is not None:
+        wait, run = deployment.batcher.expected_seconds(key, priority)
+        deployment.pools[0].refuse_if_late(call.deadline, wait, run)
+    elif first is not None:
+        inputs = call.inputs
+        if not deployment.plan.simple:
+            inputs = {name: inputs[name] for name in deployment.plan.steps[0].inputs if name in inputs}
+        if run := first.estimate(count_elements(inputs))[0]:
+            pool = first.device.pool
+            pool.refuse_if_late(call.deadline, pool.expected_wait(priority, first.share, run), run)

@@ -1,0 +1,47 @@
+"""`Deployment`: a model's plan with all that runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from aionn.batching.batcher import Batcher
+from aionn.execution.context import Values
+from aionn.execution.fallback import WithFullFallback
+from aionn.execution.programs import ProgramSet
+from aionn.execution.runner import DeviceRunner
+from aionn.execution.runtime import OpenDevice
+from aionn.execution.steps import ComputeStep
+from aionn.planning import Plan
+from aionn.scheduling.pool import WorkerPool
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, slots=True)
+class Deployment:
+    """It never changes. A model takes another in one assignment, and frees this one after its last call.
+
+    Attributes:
+        devices: By the name in each step, with the CPU for the steps that the engine interprets.
+        pools: Those of `devices`, each once, in the order of the steps.
+        first: What runs the first step, if a device does.
+        on_cpu: The only step, if the whole model is on `cpu`.
+        run_inline: Runs the model on the calling thread, if its cost does not depend on its data.
+        can_fence: The plan has no dynamic temporary.
+        takes_own_runs: The engine may start runs of its own on these devices.
+    """
+
+    plan: Plan
+    devices: Mapping[str, OpenDevice]
+    pools: tuple[WorkerPool, ...]
+    programs: ProgramSet
+    can_fence: bool
+    takes_own_runs: bool
+    runner: WithFullFallback | None
+    first: DeviceRunner | None
+    on_cpu: ComputeStep | None
+    run_inline: Callable[[Values], Values] | None
+    batcher: Batcher | None
+
+    def emptied(self) -> Deployment:
+        """What a closed model keeps: the description, and nothing that holds weights."""
+        return replace(self, runner=None, first=None, on_cpu=None, run_inline=None, batcher=None)
