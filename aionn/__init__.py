@@ -1,7 +1,7 @@
 """Run neural networks from async Python."""
 
 from aionn.batching.settings import Batching, BatchingStatus
-from aionn.concurrency.events import Event
+from aionn.concurrency.events import Event, PendingOutput
 from aionn.default import allocate, download, list_devices, load, register_op, stats
 from aionn.devices import Device
 from aionn.devices.registry import DeviceInfo
@@ -55,6 +55,7 @@ __all__ = [
     "OutOfMemoryError",
     "OutputInsufficientSizeError",
     "Outputs",
+    "PendingOutput",
     "PlacedNode",
     "Plan",
     "Priority",

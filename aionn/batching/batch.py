@@ -160,6 +160,7 @@ class Batch:
         by_call, calls = dict(zip(rows.calls, answers, strict=True)), self._remove(rows.calls)
         runner.counters.batched(len(answers), len(calls))
         runner.tuner.observe(elements, stats.driver_time, stats.threads)
+        rows.calls[0].profile.observe_batch(stats.driver_time, len(answers))
         for call in calls:
             if (answer := by_call[call]) is None:
                 runner.route_alone([call])

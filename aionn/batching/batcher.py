@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 
@@ -11,8 +13,10 @@ from aionn.batching.batch import Batch, BatchRunner
 from aionn.batching.queue import BatchQueue, Limits
 from aionn.concurrency import loops
 from aionn.execution.call import WAITING, Call
+from aionn.execution.inline import InlineRunner
 from aionn.execution.profiles import BatchKey
 from aionn.execution.stats import CallStats
+from aionn.scheduling.clock import Clock, Timer
 from aionn.scheduling.pool import WorkerPool
 from aionn.scheduling.queue import Job, Share
 from aionn.telemetry import log
@@ -22,25 +26,34 @@ from aionn.types.codes import Priority
 _WORTH_DIVIDING_SECONDS = 0.0005
 # Another task that calls this soon after an inline call was already waiting for its turn.
 _TOGETHER_SECONDS = 0.0001
+# Calls that take less than this each are batched on the loop. Longer ones gain from the workers' cores.
+_ON_LOOP_SECONDS = 0.00005
 
 
 class Batcher:
     """Each priority has a queue of calls, and while that holds any, one *dispatch job* in a worker pool.
 
-    When a worker gets to that job, it takes the next batch from the queue and collates it.
+    When a worker gets to that job, it takes the next batch from the queue and collates it. With
+    `max_wait`, a timer holds the job back until the queue is full or a call has waited long enough.
 
     Attributes:
         backlog: The waiting calls, less one for each dispatch job, which the pool counts itself.
         crowded: Calls have lately come together. While they do not, they skip the queue.
-        last_inline: When the last inline call ended.
     """
 
-    def __init__(self, runner: BatchRunner, pools: Mapping[WorkerPool, Share], *, has_loop: bool) -> None:
+    def __init__(
+        self,
+        runner: BatchRunner,
+        pools: Mapping[WorkerPool, Share],
+        clock: Clock,
+        inline: InlineRunner | None,
+        *,
+        has_loop: bool,
+    ) -> None:
         """`pools` are those of the plan's steps, in order. The first counts the backlog as pending."""
         self.runner = runner
         self.backlog = 0
         self.crowded = True
-        self.last_inline = 0.0
         self._verifier = runner.verifier
         self._has_loop = has_loop
         self._pools = pools
@@ -48,16 +61,51 @@ class Batcher:
         self._lock = threading.Lock()
         self._queues = [BatchQueue() for _ in Priority]
         self._jobs: list[tuple[Job[list[Batch]], WorkerPool] | None] = [None for _ in Priority]
+        self._max_wait = runner.verifier.settings.max_wait
+        self._clock = clock
+        self._timers: dict[Priority, Timer] = {}
+        self._inline = inline
+        self._on_loop = replace(runner, run=inline.run_batch, run_singly=inline.run_batch) if inline else None
         self._last_task = 0
 
     def is_alone(self) -> bool:
         """For a call that could run inline. Such calls never wait, so the queue cannot tell."""
-        if self.crowded and self._verifier.enabled:
+        if not self._verifier.enabled:
+            return True
+        if self.crowded or self._max_wait:
             return False
-        if (task := loops.task_id()) != self._last_task:
+        if (task := loops.task_id()) != self._last_task and self._inline is not None:
             self._last_task = task
-            self.crowded = perf_counter() - self.last_inline < _TOGETHER_SECONDS
+            self.crowded = perf_counter() - self._inline.ended < _TOGETHER_SECONDS
         return not self.crowded
+
+    def may_run_on_loop(self, call: Call) -> bool:
+        """For a call that could run inline: whether to batch it with those of the same turn of its loop."""
+        profile = call.profile
+        if profile.fastest >= _ON_LOOP_SECONDS or self._max_wait or not self._verifier.enabled:
+            return False
+        return profile.key is not None or (self.key_of(call) is not None and profile.key is not None)
+
+    def run_on_loop(self, calls: list[Call]) -> list[Call]:
+        """Batch calls with the same profile here and now, while the turn's budget lasts. Give the others."""
+        profile, now = calls[0].profile, perf_counter()
+        key, runner = profile.key, self._on_loop
+        assert key is not None
+        assert runner is not None
+        self.crowded = len(calls) > 1
+        # By the time of one call, since batching may turn out to gain nothing.
+        size = min(self._verifier.settings.max_size // key.rows, int(2 * loops.TURN_BUDGET / profile.fastest))
+        left: list[Call] = []
+        while len(calls) > 1 and loops.this_thread.spent < loops.TURN_BUDGET:
+            taken, calls = calls[:size], calls[size:]
+            for call in taken:
+                call.key = key
+            self._end_wait(taken, now)
+            batches, others = self._collate(runner, taken, now)
+            left += others
+            for batch in batches:
+                batch.start()
+        return left + calls
 
     def takes(self, call: Call) -> bool:
         """Whether the call may share a run, or be run in parts."""
@@ -67,7 +115,7 @@ class Batcher:
 
     def key_of(self, call: Call) -> BatchKey | None:
         """None if it should not wait for a batch: it has no company, or shapes that cannot be collated."""
-        if not self.crowded:
+        if not (self.crowded or self._max_wait):
             for pool in self._pools:
                 if pool.running or pool.queue.size:
                     break
@@ -110,11 +158,16 @@ class Batcher:
         call.move(WAITING, self._withdraw)
         with self._lock:
             call.waiting_since = perf_counter()
-            if self._jobs[priority] is None:
-                self._submit_job(priority)
-            else:
-                self.backlog = self._first_pool.backlogs[self] = self.backlog + 1
             self._queues[priority].add(call, key)
+            if self._jobs[priority] is not None:
+                self.backlog = self._first_pool.backlogs[self] = self.backlog + 1
+            else:
+                try:
+                    self._schedule(priority)
+                except BaseException:
+                    self._queues[priority].remove(call)
+                    raise
+                self._recount()
         if call.stop_reason is not None:
             self._withdraw(call)
 
@@ -127,6 +180,8 @@ class Batcher:
         with self._lock:
             if not self._queues[priority].remove(call):
                 return
+            if not self._queues[priority] and priority in self._timers:
+                self._clock.cancel(self._timers.pop(priority))
             if not self._queues[priority] and (queued := self._jobs[priority]) is not None:
                 queued[1].withdraw(queued[0])
                 self._jobs[priority] = None
@@ -140,6 +195,45 @@ class Batcher:
             self._first_pool.backlogs[self] = self.backlog
         else:
             self._first_pool.backlogs.pop(self, None)
+
+    def _schedule(self, priority: Priority) -> None:
+        """For a queue that has calls and no job. It needs the lock."""
+        due = self._due(self._queues[priority]) if self._max_wait else 0.0
+        if (timer := self._timers.pop(priority, None)) is not None:
+            self._clock.cancel(timer)
+        if due <= perf_counter():
+            self._submit_job(priority)
+        else:
+            self._timers[priority] = self._clock.call_at(due, partial(self._on_timer, priority))
+
+    def _due(self, queue: BatchQueue) -> float:
+        """When its calls have waited long enough. One with a deadline keeps half of its spare time."""
+        tuner, due, rows = self.runner.tuner, math.inf, 0
+        run = tuner.seconds_for(queue.elements) or 0.0
+        for call, key in queue:
+            spare = call.deadline - call.waiting_since - 2 * run
+            due = min(due, call.waiting_since + min(self._max_wait, spare / 2))
+            if (rows := rows + key.rows) >= self._verifier.settings.max_size:
+                return 0.0
+        return due if queue.elements < tuner.usual_limit else 0.0
+
+    def _on_timer(self, priority: Priority) -> None:
+        queue = self._queues[priority]
+        with self._lock:
+            try:
+                if queue and self._jobs[priority] is None:
+                    self._schedule(priority)
+                return
+            except Exception as fault:
+                calls, failure = queue.clear(), fault
+            finally:
+                self._recount()
+        self._fail(calls, failure)
+
+    def _fail(self, calls: list[Call], fault: BaseException) -> None:
+        error = log.internal_error(fault)
+        for call in calls:
+            self.runner.complete(call, None, error._again())
 
     def _submit_job(self, priority: Priority) -> None:
         """At the back of the line, or a backlog of calls would keep other models out."""
@@ -163,7 +257,7 @@ class Batcher:
             try:
                 taken += queue.take(self._limits(queue, pool, now))
                 if queue:
-                    self._submit_job(job.priority)
+                    self._schedule(job.priority)
             except BaseException:  # No job is left that would come for the others.
                 taken += queue.clear()
                 raise
@@ -173,21 +267,25 @@ class Batcher:
             if queue and len(taken) == 1:
                 self._verifier.note_unmatched(taken[0].key, queue.oldest()[1])
         self._end_wait(taken, now)
-        groups = self._groups([call for call in taken if call.stop_reason is None and now < call.deadline])
-        batches = [Batch(self.runner, group) for group in groups]
-        batched = set[Call]().union(*groups)
-        taken[:] = [call for call in taken if call not in batched]
+        batches, taken[:] = self._collate(self.runner, taken, now)
         return batches
 
     def _start(self, job: Job[list[Batch]], others: list[Call]) -> None:
         if job.error is not None:
-            error = log.internal_error(job.error)
-            for call in others:
-                self.runner.complete(call, None, error._again())
-            return
+            return self._fail(others, job.error)
         for batch in job.result():
             batch.start()
-        self.runner.route_alone(others)
+        return self.runner.route_alone(others)
+
+    def _collate(self, runner: BatchRunner, calls: list[Call], now: float) -> tuple[list[Batch], list[Call]]:
+        """The batches, and the calls that are in none."""
+        # The clock's thread may be late, and work whose deadline has passed must not start.
+        groups = self._groups([call for call in calls if call.stop_reason is None and now < call.deadline])
+        batches = [Batch(runner, group) for group in groups]
+        if sum(map(len, groups)) == len(calls):
+            return batches, []
+        batched = set[Call]().union(*groups)
+        return batches, [call for call in calls if call not in batched]
 
     def _groups(self, calls: list[Call]) -> list[list[Call]]:
         """Those of two or more that their values allow to share a run."""

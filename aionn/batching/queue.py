@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from aionn.execution.call import Call
@@ -42,6 +42,9 @@ class BatchQueue:
     def __len__(self) -> int:
         return len(self._arrivals)
 
+    def __iter__(self) -> Iterator[tuple[Call, BatchKey]]:
+        return iter(self._arrivals.items())
+
     def add(self, call: Call, key: BatchKey) -> None:
         kind, rows, length, width = self._arrivals[call] = key
         try:
@@ -66,7 +69,7 @@ class BatchQueue:
         return calls
 
     def oldest(self) -> tuple[Call, BatchKey]:
-        return next(iter(self._arrivals.items()))
+        return next(iter(self))
 
     def take(self, limits: Limits) -> list[Call]:
         """The call that has waited longest, with those of its kind that are nearest in length."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral
@@ -11,14 +12,14 @@ import numpy as np
 
 from aionn.graph import Graph
 from aionn.inputs import nearest_hint, read_value
-from aionn.types.arguments import check_count
+from aionn.types.arguments import check_count, check_seconds
 from aionn.types.errors import BadDataError
 from aionn.types.tensors import TensorSpec
 
 
 @dataclass(frozen=True)
 class Batching:
-    """How calls that are already waiting share a run.
+    """How calls that wait together share a run.
 
     Attributes:
         max_size: The most rows in a run. A call with more is run in parts, if the graph proves that safe.
@@ -28,15 +29,19 @@ class Batching:
             safe. If false, only what the graph shows to be unsafe is kept from batching.
         axes: The axis of the rows in these inputs and outputs, or None for one that all calls share. The
             others are found from the graph.
+        max_wait: How many seconds a call may wait for company although a worker is free.
     """
 
     max_size: int = 64
     pad: Mapping[str, Any] | None = None
     verify: bool = True
     axes: Mapping[str, int | None] | None = None
+    max_wait: float = 0.0
 
     def __post_init__(self) -> None:
         check_count("max_size", self.max_size, least=1)
+        if check_seconds("max_wait", self.max_wait) is None or not 0 <= self.max_wait < math.inf:
+            raise BadDataError(f"max_wait must be zero or more seconds, not {self.max_wait!r}")
         if not isinstance(self.pad, Mapping | None):
             raise BadDataError(
                 f"pad must map input names to fill values, such as {{'ids': 0}}, not {self.pad!r}"

@@ -6,7 +6,7 @@ from aionn.scheduling.costs import Costs, class_limit
 
 # Before anything has run, a batch is limited to about this many elements times bytes of weights.
 _FIRST_WORK = 2e10
-_FIRST_ELEMENTS = (512, 524_288)
+_FIRST_ELEMENTS = (512, 1 << 20)
 # A run this brief harms nobody's latency and takes little memory, so batches grow freely up to it.
 _BRIEF_SECONDS = 0.02
 _FREE_GROWTH = 16
@@ -46,6 +46,10 @@ class BatchSizeTuner:
             self._one_thread_runs.observe(elements, seconds + _OVERHEAD_SECONDS)
             if seconds >= _BRIEF_SECONDS / 2:
                 self._best = self._best_size()
+
+    @property
+    def usual_limit(self) -> float:
+        return max(self._brief, self._best)
 
     def limit(self) -> float:
         """The most elements for the next batch. Now and then it tries a neighbouring size again."""

@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import concurrent.futures
-import contextvars
-import logging
 import os
-from collections.abc import Callable, Generator
+from collections.abc import Generator
+from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
 from aionn.concurrency import descriptors, loops
 from aionn.concurrency.signals import Signal
-from aionn.telemetry import log
-from aionn.types.errors import AionnError, BadDataError, BadStateError, WorkCancelledError
+from aionn.types.errors import BadDataError, BadStateError, WorkCancelledError
+from aionn.types.tensors import TensorSpec
 
 T = TypeVar("T")
 
 
 class _HasFileno(Protocol):
     def fileno(self) -> int: ...
+
+
+@dataclass(frozen=True, eq=False)
+class PendingOutput:
+    """What `Event.output` gives. It is only good as the input of a call."""
+
+    event: Event[Any]
+    spec: TensorSpec
 
 
 class Event(Generic[T]):
@@ -68,6 +75,10 @@ class Event(Generic[T]):
     def __await__(self) -> Generator[Any, None, T]:
         return self.wait().__await__()
 
+    def output(self, name: str) -> PendingOutput:
+        """An output of its execution, to give to another call as an input. That call waits for it."""
+        raise BadStateError("only the event of an execution has outputs. Get one from start_compute().")
+
     def fileno(self) -> int:
         """A descriptor that is readable once the event is done. The event owns it, so keep the event."""
         if not self._readable:
@@ -89,8 +100,12 @@ class Event(Generic[T]):
         """Its signal, for someone who will wait for it."""
         return self._signal
 
+    def _take_failure(self) -> BaseException | None:
+        """Its error, for a dependent that passes it on, so that only the end of a chain is logged."""
+        return self._signal.error
 
-class _ThreadBoundEvent(Event[T]):
+
+class ThreadBoundEvent(Event[T]):
     """Settled by one of our threads, which a forked child does not have."""
 
     __slots__ = ("_process",)
@@ -107,7 +122,7 @@ class _ThreadBoundEvent(Event[T]):
         return self._signal
 
 
-class _DescriptorEvent(_ThreadBoundEvent[None]):
+class _DescriptorEvent(ThreadBoundEvent[None]):
     __slots__ = ()
 
     def __del__(self) -> None:
@@ -115,46 +130,6 @@ class _DescriptorEvent(_ThreadBoundEvent[None]):
         # descriptor may live on, though, and would take the cancellation for a signal.
         if self._process == os.getpid() and not self._readable:
             self.cancel()
-
-
-class ExecutionEvent(_ThreadBoundEvent[T]):
-    """Done once its execution has ended and uses no buffer any more."""
-
-    __slots__ = ("_context", "_observed", "_stop")
-
-    def __init__(self, signal: Signal[T], stop: Callable[[], object], context: contextvars.Context) -> None:
-        super().__init__(signal)
-        self._stop = stop
-        self._context = context
-        self._observed = False
-        # The callback keeps it alive to the end, so that `__del__` sees the outcome.
-        signal.subscribe(self.done)
-
-    def set(self, value: T | None = None) -> None:
-        raise BadStateError("only its execution can signal this event. To stop it, use cancel().")
-
-    def fail(self, error: Exception) -> None:
-        raise BadStateError("only its execution can fail this event. To stop it, use cancel().")
-
-    def cancel(self) -> None:
-        if not self._signal.done and self._process == os.getpid():
-            self._stop()
-
-    async def wait(self) -> T:
-        try:
-            return await super().wait()
-        except AionnError:
-            self._observed = True
-            raise
-
-    def __del__(self) -> None:
-        error = self._signal.error
-        if self._observed or not isinstance(error, AionnError) or isinstance(error, WorkCancelledError):
-            return
-        if self._process == os.getpid():
-            log.emit(
-                logging.ERROR, "failure.unawaited", self._context, code=error.code.name, error=str(error)
-            )
 
 
 def as_event(dependency: Any) -> Event[Any]:
@@ -180,10 +155,3 @@ def as_event(dependency: Any) -> Event[Any]:
             f"future, not {dependency!r:.80}"
         )
     return event
-
-
-def take_failure(event: Event[Any]) -> BaseException | None:
-    """Its error, for a dependent execution that passes it on, so that only the end of a chain is logged."""
-    if isinstance(event, ExecutionEvent):
-        event._observed = True
-    return event._signal.error

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from aionn.batching.batcher import Batcher
-from aionn.execution.context import Values
 from aionn.execution.fallback import WithFullFallback
+from aionn.execution.inline import InlineRunner
 from aionn.execution.programs import ProgramSet
 from aionn.execution.runner import DeviceRunner
 from aionn.execution.runtime import OpenDevice
@@ -25,7 +25,7 @@ class Deployment:
         pools: Those of `devices`, each once, in the order of the steps.
         first: What runs the first step, if a device does.
         on_cpu: The only step, if the whole model is on `cpu`.
-        run_inline: Runs the model on the calling thread, if its cost does not depend on its data.
+        inline: Runs the model on the calling thread, if its cost does not depend on its data.
         can_fence: The plan has no dynamic temporary.
         takes_own_runs: The engine may start runs of its own on these devices.
     """
@@ -39,9 +39,9 @@ class Deployment:
     runner: WithFullFallback | None
     first: DeviceRunner | None
     on_cpu: ComputeStep | None
-    run_inline: Callable[[Values], Values] | None
+    inline: InlineRunner | None
     batcher: Batcher | None
 
     def emptied(self) -> Deployment:
         """What a closed model keeps: the description, and nothing that holds weights."""
-        return replace(self, runner=None, first=None, on_cpu=None, run_inline=None, batcher=None)
+        return replace(self, runner=None, first=None, on_cpu=None, inline=None, batcher=None)

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
-from aionn.concurrency.events import Event, ExecutionEvent
-from aionn.concurrency.signals import Fiber, Signal
+from aionn.concurrency.events import Event
+from aionn.concurrency.signals import Signal
 from aionn.dispatch import flow
+from aionn.dispatch.event import ExecutionEvent
 from aionn.dispatch.handle import ModelHandle
 from aionn.execution.call import Call
 from aionn.execution.fences import Dependencies
@@ -35,7 +36,7 @@ class Execution:
         # Bindings keep their memory alive, and closing it must free it between runs.
         # A table's columns are matched for each run, because they may have moved.
         has_table = is_table(inputs) or any(map(is_table, inputs.values()))
-        self._bindings = None if bindings.has_memory or has_table else bindings
+        self._bindings = None if bindings.has_memory or bindings.pending or has_table else bindings
         self._options = options
         self._lock = threading.Lock()
         self._running: list[Signal[Any]] = []
@@ -67,11 +68,9 @@ class Execution:
         handle = self._handle
         handle.model.check_usable()
         bindings = self._bindings or handle.bind(self._inputs, self._outputs)
-        call = Call.bound(self._options, bindings)
-        call.dependencies = dependencies
+        call = Call.bound(self._options, bindings, dependencies)
         self._claim(call)
-        finished = call if self._chosen is None else Fiber(_only(call, self._chosen))
-        event = ExecutionEvent(finished, call.cancel, call.variables)
+        event = ExecutionEvent(handle.model, call, self._chosen)
         flow.submit(handle.model, call)
         return event
 
@@ -87,10 +86,6 @@ class Execution:
 
     def _release(self, running: list[Signal[Any]]) -> None:
         running.clear()  # Or its last outputs would live as long as it does.
-
-
-async def _only(finished: Signal[Outputs], chosen: list[str]) -> Outputs:
-    return (await finished)._only(chosen)
 
 
 class Burst:

@@ -19,7 +19,6 @@ from aionn.concurrency import loops
 from aionn.concurrency.loops import TURN_BUDGET
 from aionn.concurrency.signals import Fiber, Signal
 from aionn.dispatch.admission import admit
-from aionn.dispatch.deployment import Deployment
 from aionn.dispatch.failures import explain
 from aionn.dispatch.model import LoadedModel
 from aionn.execution.bindings import Bindings
@@ -33,13 +32,9 @@ from aionn.scheduling import pool
 from aionn.telemetry import log
 from aionn.telemetry.observers import is_observed, publish
 from aionn.telemetry.spans import Finished
-from aionn.types.codes import ResultCode
 from aionn.types.errors import AionnError, WorkCancelledError
 from aionn.types.outputs import Outputs
 
-# What an inline call costs the loop beside the model's own time.
-_LOOP_OVERHEAD = 0.000003
-_ONE_RUN_ON_THE_CPU = ((0, "cpu", ResultCode.NO_ERROR),)
 _NOTHING: Values = {}
 
 
@@ -70,22 +65,25 @@ def route(model: LoadedModel, call: Call, on_loop: bool = False) -> None:
         model.calls[call] = deployment
     if call.stop_reason is not None:
         return finish(model, call, None, call.stop_reason)
-    batcher = deployment.batcher
+    batcher, inline, profile = deployment.batcher, deployment.inline, call.profile
 
-    if call.profile.tiny and deployment.run_inline and call.deadline > perf_counter() + TURN_BUDGET:
+    if (
+        profile.tiny
+        and inline
+        and (call.deadline == math.inf or call.deadline > perf_counter() + TURN_BUDGET)
+    ):
         if not on_loop:
-            if (
-                batcher is None
-                and _is_link_on_idle_worker(model, call)
-                and _run_inline(model, deployment, call)
-            ):
-                return None
-        elif (call.bindings is None or not call.bindings.buffers) and (batcher is None or batcher.is_alone()):
-            if loops.this_thread.spent >= TURN_BUDGET:
-                if call.state is NEW:
-                    return _wait_for_next_turn(model, call)
-            elif _run_inline(model, deployment, call, on_loop):
-                return None
+            now = batcher is None and _is_link_on_idle_worker(model, call)
+        elif call.bindings is not None and call.bindings.buffers:
+            now = False
+        else:
+            is_alone = batcher is None or batcher.is_alone()
+            now = is_alone and loops.this_thread.spent < TURN_BUDGET
+            if not now and call.state is NEW and (is_alone or (batcher and batcher.may_run_on_loop(call))):
+                return _wait_for_next_turn(model, call)
+        if now and (results := inline.run(call.inputs, stats := call.own_stats(), on_loop)) is not None:
+            profile.observe_inline(stats.driver_time)
+            return complete(model, call, results)
 
     if batcher is not None and not (call.may_batch and batcher.takes(call)):
         batcher = None
@@ -176,8 +174,26 @@ def guarded(step: Callable[..., object], model: LoadedModel, call: Call, *argume
 
 def resume_on_loop(model: LoadedModel, call: Call) -> None:
     """For the task of a call that waited for the loop's next turn, once that has come."""
-    if call.profile.next_turn.pop(call, False):
+    waiting, deployment = call.profile.next_turn, model.calls.get(call)
+    if deployment is None or not waiting.pop(call, False):
+        return
+    if (batcher := deployment.batcher) is None or not batcher.may_run_on_loop(call):
         guarded(route, model, call, True)
+        return
+    # The first task to come back runs the calls of all. The others then find theirs done.
+    calls = [call, *[other for other in list(waiting) if waiting.pop(other, False)]]
+    try:
+        left = batcher.run_on_loop(calls)
+    except BaseException as failure:
+        for each in calls:
+            _abort(
+                model, each, failure if isinstance(failure, Exception) else WorkCancelledError("interrupted")
+            )
+        if isinstance(failure, Exception):
+            return
+        raise
+    for each in left:
+        guarded(route, model, each, True)
 
 
 def _abort(model: LoadedModel, call: Call, failure: BaseException) -> None:
@@ -250,6 +266,8 @@ def _read_inputs(model: LoadedModel, call: Call, on_loop: bool) -> None:
     assert bindings is not None
     # `complete` adds to them, so this call cannot share those of a batch.
     call.own_stats()
+    if bindings.pending:
+        bindings.take_pending()
     if bindings.has_memory:
         bindings.mark_outputs(initialized=False)
     if not bindings.costly:
@@ -277,30 +295,9 @@ def _is_link_on_idle_worker(model: LoadedModel, call: Call) -> bool:
     return is_link and here is not None and not here.queue.size and not model.runtime.cpu.pool.queue.size
 
 
-def _run_inline(model: LoadedModel, deployment: Deployment, call: Call, on_loop: bool = False) -> bool:
-    """False if the run failed. As a job it may then wait for memory, or gets its error and its attempt."""
-    began = perf_counter()
-    try:
-        results = deployment.run_inline(call.inputs)  # type: ignore[misc]
-    except Exception:
-        return False
-    seconds = perf_counter() - began
-    stats = call.own_stats()
-    stats.attempts, stats.driver_time, stats.inline = _ONE_RUN_ON_THE_CPU, seconds, on_loop
-    if stats.spans is not None:
-        stats.add_span("run", "cpu", began, began + seconds, 0, ResultCode.NO_ERROR)
-    call.profile.observe_inline(seconds)
-    model.runtime.cpu.pool.counters.succeeded(seconds)
-    if on_loop:
-        loops.this_thread.spent += seconds + _LOOP_OVERHEAD
-        if deployment.batcher is not None:
-            deployment.batcher.last_inline = began + seconds
-    complete(model, call, results)
-    return True
-
-
 def _wait_for_next_turn(model: LoadedModel, call: Call) -> None:
     """The call's task sees this, lets the loop turn, and calls `resume_on_loop`."""
+    call.waiting_since = call.began
     call.move(WAITING, partial(_leave_next_turn, model))
     call.profile.next_turn[call] = True
     if call.stop_reason is not None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from aionn.concurrency.events import PendingOutput
 from aionn.execution.context import CHEAP_BYTES
 from aionn.execution.profiles import Profile
 from aionn.graph import Graph
@@ -29,22 +30,8 @@ class Bindings:
     """`buffers` are where outputs go: the caller's arrays, and the content of their allocated memory.
 
     `targets` are those of them that a device may write into, which a view of a mapped file is not.
+    `pending` are the inputs that started work has yet to give.
     """
-
-    __slots__ = (
-        "_files",
-        "_read_memory",
-        "_written_memory",
-        "buffers",
-        "costly",
-        "has_device_values",
-        "has_memory",
-        "inputs",
-        "profile",
-        "ready",
-        "specs",
-        "targets",
-    )
 
     def __init__(self, graph: Graph, inputs: Any, outputs: Any, profile: Profile | None = None) -> None:
         """Inputs that have a `profile` are known to be right and to need no conversion."""
@@ -52,6 +39,7 @@ class Bindings:
         self.specs = graph.inputs
         self.ready = ready = profile is not None and not (MAPPED and any(map(file_of, inputs.values())))
         self.costly = False
+        self.pending: dict[str, PendingOutput] = {}
         self.buffers: dict[str, Any] = {}
         self.targets = self.buffers
         self._files: dict[str, MappedFile] = {}
@@ -65,6 +53,24 @@ class Bindings:
             type, (*self.inputs.values(), *self.buffers.values())
         )
 
+    def take_pending(self) -> None:
+        """Their events have signalled."""
+        for name, output in self.pending.items():
+            spec, value = self.specs[name], output.event._signal.result()[output.spec.name]
+            if type(value) is Memory:
+                self._read_memory[name] = held = _allocation_of(value, name, "input")
+                self.has_memory, value = True, held.lend()
+            if type(value) is not DeviceValue:
+                self.costly |= check_value(spec, value) > _CHEAP_ELEMENTS or bool(MAPPED and file_of(value))
+            elif not shape_fits(value.shape, spec.shape):
+                raise BadDataError(f"input {name!r} is a {spec}, but the earlier stage gave {value.shape}")
+            else:
+                value.heap.check_usable()
+                self.has_device_values = True
+            self.inputs[name] = value
+        self.pending = {}
+        _check_overlap(self.inputs, self.buffers)
+
     def read(self, gaps: Gaps | None = None) -> dict[str, Any]:
         """The inputs as a driver takes them. None may reach into the `gaps` that earlier stages left."""
         if gaps is not None:
@@ -73,11 +79,11 @@ class Bindings:
             return self.inputs
         values = {}
         for name, value in self.inputs.items():
-            if name not in self._read_memory:
+            if name not in self._read_memory and type(value) is not DeviceValue:
                 value = read_value(self.specs[name], out_of_files(value) if MAPPED else value)
                 if MAPPED:  # A tensor of another library may turn out to be a view of a file.
                     value = out_of_files(value)
-            elif not self._read_memory[name].initialized:
+            elif name in self._read_memory and not self._read_memory[name].initialized:
                 raise OpFailedError(
                     f"the memory for input {name!r} is uninitialised. Compute or copy into it first."
                 )
@@ -98,6 +104,8 @@ class Bindings:
 
     def copy_inputs(self) -> None:
         """Borrow nothing but allocated memory. Only reading shows what another library's tensor holds."""
+        if self.pending:
+            raise BadDataError("map takes no output of an event. Await the event, or use model.execution().")
         values = self.inputs = self.read()
         for name, value in values.items():
             if name not in self._read_memory:
@@ -160,6 +168,8 @@ class Bindings:
             if type(value) is Memory:
                 self._read_memory[name] = _check_role(self.specs[name], value, "input")
                 checked[name] = self._read_memory[name].lend()
+            elif type(value) is PendingOutput:
+                self.pending[name] = _check_pending(self.specs[name], value)
             else:
                 cost += check_value(self.specs[name], value)
         if MAPPED:
@@ -201,12 +211,27 @@ def _shapes_of(results: Mapping[str, Any]) -> dict[str, Shape]:
     return {name: value.shape for name, value in results.items() if isinstance(value, _TENSORS)}
 
 
-def _check_role(spec: TensorSpec, memory: Memory, kind: str) -> Allocation:
+def _check_pending(spec: TensorSpec, output: PendingOutput) -> PendingOutput:
+    given = output.spec
+    if given.dtype is not None and spec.dtype is not None and given.dtype != spec.dtype:
+        raise BadDataError(
+            f"input {spec.name!r} is a {spec}, but the output {given.name!r} is a {given}. "
+            "Await the event, and pass the array, which is then converted."
+        )
+    return output
+
+
+def _allocation_of(memory: Memory, name: str, kind: str) -> Allocation:
     held = memory._open()
     if not isinstance(held, Allocation):
         raise BadDataError(
-            f"the memory for {kind} {spec.name!r} is plain bytes. Bind memory.array(dtype, shape, offset)."
+            f"the memory for {kind} {name!r} is plain bytes. Bind memory.array(dtype, shape, offset)."
         )
+    return held
+
+
+def _check_role(spec: TensorSpec, memory: Memory, kind: str) -> Allocation:
+    held = _allocation_of(memory, spec.name, kind)
     for role in held.roles:
         if role is spec:
             return held

@@ -9,6 +9,7 @@ from contextvars import copy_context
 from functools import partial
 from time import perf_counter
 
+from aionn.concurrency.events import as_event
 from aionn.concurrency.signals import Signal
 from aionn.execution.bindings import Bindings
 from aionn.execution.context import StepContext, Values
@@ -94,8 +95,13 @@ class Call(Signal[Outputs]):
             self.deadline = self.began + options.timeout
 
     @classmethod
-    def bound(cls, options: Options, bindings: Bindings) -> Call:
-        return cls(options, bindings.inputs, bindings.profile or NO_PROFILE, bindings)
+    def bound(cls, options: Options, bindings: Bindings, dependencies: Dependencies | None = None) -> Call:
+        call = cls(options, bindings.inputs, bindings.profile or NO_PROFILE, bindings)
+        if bindings.pending:
+            dependencies = dependencies or Dependencies([], None)
+            dependencies.events += [as_event(output.event) for output in bindings.pending.values()]
+        call.dependencies = dependencies
+        return call
 
     def move(self, state: State, interrupt: Callable[[Call], object] | None = None) -> None:
         """`interrupt` is how `stop` reaches the call's new place. It may be called twice, or too early.

@@ -95,6 +95,11 @@ class StepContext:
         """Not for inner plans: a loop keeps the values of one iteration while it runs the next."""
         return self.options.scratch if self._step == _OWN_INDEX else None
 
+    @property
+    def kept_on_device(self) -> tuple[str, ...]:
+        """Not for inner plans, whose values may have the same names."""
+        return self.stats.kept_on_device if self._step == _OWN_INDEX and not self._repeats else ()
+
     def label(self, index: int) -> int | None:
         """The step number under which the report lists the step at `index` of this plan."""
         return index if self._step == _OWN_INDEX else self._step

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from aionn.concurrency.events import Event, as_event, take_failure
+from aionn.concurrency.events import Event, as_event
 from aionn.concurrency.signals import Callback, Signal
 from aionn.memory.gaps import Gaps
 from aionn.types.arguments import check_seconds
@@ -104,7 +104,7 @@ def _unsubscribe(watches: dict[Signal[Any], Callback]) -> None:
 
 
 def _failure(event: Event[Any]) -> _DependencyFailed:
-    cause = take_failure(event)
+    cause = event._take_failure()
     assert cause is not None
     root, links = (cause.root, cause.links + 1) if isinstance(cause, _DependencyFailed) else (cause, 1)
     error = _DependencyFailed(f"a dependency failed, so nothing ran: {type(root).__name__}: {root}")

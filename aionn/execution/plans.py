@@ -10,7 +10,7 @@ import numpy as np
 
 from aionn.concurrency.signals import Fiber, Signal, ended
 from aionn.execution.context import StepContext, Values
-from aionn.execution.runner import DeviceRunner
+from aionn.execution.runner import device_dtype
 from aionn.execution.steps import ComputeStep
 from aionn.graph import Graph
 from aionn.planning import Plan
@@ -25,14 +25,13 @@ class StepRunner(Protocol):
 
 
 def staying_on_device(plan: Plan, producer: int, graph: Graph) -> dict[str, np.dtype[Any]]:
-    """A step's temporaries that only its own device reads. Not int64: those are sizes, kept on the host."""
+    """A step's temporaries that only its own device reads."""
     home = plan.steps[producer].device, "device"
     return {
         temporary.name: dtype
         for temporary in plan.temporaries
         if temporary.producer == producer and temporary.name not in graph.outputs
-        if temporary.spec.kind == "tensor" and (dtype := temporary.spec.dtype) is not None
-        if dtype != np.int64 and not dtype.hasobject
+        if (dtype := device_dtype(temporary.spec)) is not None
         if all((plan.steps[reader].device, plan.steps[reader].kind) == home for reader in temporary.readers)
     }
 
@@ -76,10 +75,7 @@ class CompoundPlan:
             self._after.append({*step.after, latest.get(step.device, -1)} - {-1})
             latest[step.device] = index
         self._keeps_temporaries = any(
-            isinstance(runner, ComputeStep)
-            and isinstance(runner.runner, DeviceRunner)
-            and runner.runner.staying
-            for runner in runners
+            isinstance(step, ComputeStep) and step.runner.device.driver.keeps_temporaries for step in runners
         )
         self._is_chain = all(index - 1 in after for index, after in enumerate(self._after) if index)
 

@@ -14,6 +14,8 @@ from aionn.memory.files import MAPPED, file_of
 _TINY_SECONDS = 0.0002
 _NO_LONGER_TINY_SECONDS = 4 * _TINY_SECONDS
 _RUNS_TO_TRUST = 2
+# A smaller batch takes about as long as one call, however costly that is.
+_FEWEST_TO_DIVIDE = 8
 _MAX_PROFILES = 1024
 
 _ndarray = np.ndarray
@@ -68,6 +70,11 @@ class Profile:
         if seconds < _TINY_SECONDS:
             self._tiny_runs += 1
             self.tiny = self._tiny_runs >= _RUNS_TO_TRUST
+
+    def observe_batch(self, seconds: float, calls: int) -> None:
+        """A model that is only ever batched must be found tiny too."""
+        if seconds < _TINY_SECONDS:
+            self.observe(seconds / calls if calls >= _FEWEST_TO_DIVIDE else seconds)
 
     def observe_inline(self, seconds: float) -> None:
         if seconds < self.fastest:

@@ -23,7 +23,7 @@ from aionn.scheduling.costs import Costs
 from aionn.scheduling.queue import Job, Share
 from aionn.types.codes import ResultCode
 from aionn.types.errors import AionnError, OpFailedError, OutputInsufficientSizeError, as_aionn_error
-from aionn.types.tensors import Shape, shape_fits
+from aionn.types.tensors import Shape, TensorSpec, shape_fits
 
 # So that low priority is not starved.
 _MOST_PREEMPTIONS = 2
@@ -55,6 +55,12 @@ class StepIO:
 
 def _sure_to_fit(expected: Shape | None, target: DeviceValue) -> bool:
     return target.free_form if expected is None else shape_fits(expected, target.declared)
+
+
+def device_dtype(spec: TensorSpec) -> np.dtype[Any] | None:
+    """The type of a value that may stay on a device. Not int64: those are sizes, which the host needs."""
+    dtype = spec.dtype if spec.kind == "tensor" else None
+    return None if dtype is None or dtype == np.int64 or dtype.hasobject else dtype
 
 
 def count_elements(inputs: Values) -> int:
@@ -138,7 +144,7 @@ class DeviceRunner:
             if self.sizer is None:
                 results = dict(self.program.run(inputs, run))
             else:
-                kept = self._allocate_staying()
+                kept = self._allocate_staying(context, io)
                 try:
                     results = self._run_checked(self.sizer, io, inputs, run, context.scratch, kept)
                 finally:
@@ -225,11 +231,15 @@ class DeviceRunner:
             results[output] = trimmed(results[output], buffer)
         return results
 
-    def _allocate_staying(self) -> dict[str, DeviceValue]:
-        driver, heap = self.device.driver, self.device.heap
+    def _allocate_staying(self, context: StepContext, io: StepIO) -> dict[str, DeviceValue]:
+        driver, heap, staying = self.device.driver, self.device.heap, dict(self.staying)
+        for name in context.kept_on_device if driver.keeps_temporaries else ():
+            spec = self.sizer.specs.get(name) if self.sizer else None
+            if spec is not None and name not in io.targets and (dtype := device_dtype(spec)) is not None:
+                staying[name] = dtype
         return {
             name: heap.adopt(tensor, None)
-            for name, dtype in self.staying.items()
+            for name, dtype in staying.items()
             if (tensor := driver.allocate(dtype, None)) is not None
         }
 

@@ -16,10 +16,12 @@ class CallStats:
         spans: What ran and when, if a trace or a debug log observes the call.
         threads: How many the last run could use.
         has_logged: An event was logged for the call, which should reach its handlers before the call ends.
+        kept_on_device: The outputs that a later stage has asked for, which need not come to the host.
     """
 
     attempts: tuple[tuple[int | None, str, ResultCode], ...] = ()
     fenced = fell_back = inline = has_logged = False
+    kept_on_device: tuple[str, ...] = ()
     spans: list[Span] | None = None
     queued_time = driver_time = 0.0
     device_time: float | None = None

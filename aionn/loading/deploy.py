@@ -13,6 +13,7 @@ from aionn.dispatch import flow
 from aionn.dispatch.deployment import Deployment
 from aionn.dispatch.model import LoadedModel
 from aionn.execution.fallback import WithFullFallback
+from aionn.execution.inline import InlineRunner
 from aionn.execution.plans import Prepared, SimplePlan
 from aionn.execution.runner import DeviceRunner
 from aionn.execution.runtime import OpenDevice
@@ -36,13 +37,13 @@ def deploy(
     takes_own_runs = not any(device.driver._runs_only_for_callers for device in devices.values())
     runner = WithFullFallback(prepared, builder.fallback(graph), may_fall_back)
     step = next(iter(prepared.steps), None)
-    first = on_cpu = run_inline = batcher = None
+    first = on_cpu = inline = batcher = None
     if isinstance(step, ComputeStep) and isinstance(step.runner, DeviceRunner):
         first = step.runner
         if isinstance(prepared, SimplePlan) and first.device is runtime.cpu:
             on_cpu = step
             if runtime.inline and graph.fixed_cost and isinstance(first.program, CpuProgram):
-                run_inline = first.program.run_uninterrupted
+                inline = InlineRunner(first.program.run_uninterrupted, runtime.cpu.pool.counters)
     if model.verifier is not None and model.verifier.enabled:
         batch_runner = BatchRunner(
             verifier=model.verifier,
@@ -54,7 +55,7 @@ def deploy(
             route=partial(flow.guarded, flow.route, model),
             tuner=BatchSizeTuner(graph.weight_bytes),
         )
-        batcher = Batcher(batch_runner, shares, has_loop=graph.has_loop)
+        batcher = Batcher(batch_runner, shares, runtime.clock, inline, has_loop=graph.has_loop)
     return Deployment(
         plan=prepared.plan,
         devices=devices,
@@ -65,6 +66,6 @@ def deploy(
         runner=runner,
         first=first,
         on_cpu=on_cpu,
-        run_inline=run_inline,
+        inline=inline,
         batcher=batcher,
     )

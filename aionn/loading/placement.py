@@ -187,8 +187,8 @@ def _read_samples(graph: Graph, matcher: ColumnMatcher, samples: Any) -> list[Va
     if not isinstance(samples, list | tuple) or not samples:
         raise BadDataError(f"samples must be the inputs of one call, or a list of such, not {samples!r:.60}")
     bound = [Bindings(graph, matcher.resolve(sample), None) for sample in samples]
-    if any(bindings.has_memory for bindings in bound):
-        raise BadDataError("samples must be arrays, not Memory")
+    if any(bindings.has_memory or bindings.pending for bindings in bound):
+        raise BadDataError("samples must be arrays, not Memory or the outputs of events")
     return [copy.deepcopy(bindings.read()) for bindings in bound]
 
 

@@ -46,20 +46,6 @@ class Job(Signal[T]):
         is_urgent: It found long runs of lower priority in its way.
     """
 
-    __slots__ = (
-        "arrival",
-        "entry",
-        "is_urgent",
-        "least",
-        "left_queue_at",
-        "preempt",
-        "priority",
-        "queued_at",
-        "share",
-        "usual",
-        "work",
-    )
-
     def __init__(
         self, work: Callable[[int], T], priority: Priority = Priority.MEDIUM, share: Share = BACKGROUND
     ) -> None:

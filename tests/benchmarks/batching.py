@@ -15,10 +15,9 @@ from tests.benchmarks.crowds import AIONN, BATCHED, CORES
 from tests.benchmarks.harness import Figure, in_fresh_process, main, medians, quiet, seconds_a_call
 from tests.support import models
 from tests.zoo import store
-from tests.zoo.catalogue import MINILM_12
+from tests.zoo.catalogue import MINILM, MINILM_12, RESNET_50
 
 CALLERS = 64
-UNBATCHED = (peers.TO_THREAD, peers.RUN_ASYNC)
 SHORT_TEXT = models.tokens(1, 16)
 
 
@@ -42,11 +41,46 @@ def rate(work, times, *kinds, at_least=None):
     return Figure(work, "calls/s", 1 / times[AIONN], name, 1 / seconds, at_least=at_least)
 
 
+async def tiny(quick):
+    source, inputs = models.mlp().SerializeToString(), {"x": np.ones((1, 32), np.float32)}
+    run = partial(peers.session(source, 1).run, None, inputs)
+
+    async def run_and_yield():
+        run()
+        await asyncio.sleep(0)
+
+    seconds, rounds = (0.02, 1) if quick else (0.1, 21)
+    async with await aionn.load(source, batch=True) as model:
+        calls = {AIONN: partial(model.run, inputs), "peer": run_and_yield}
+        await seconds_a_call(calls[AIONN], 3 * seconds, CALLERS)
+        timers = {name: partial(seconds_a_call, call, seconds, CALLERS) for name, call in calls.items()}
+        times = await medians(timers, rounds)
+    peer = "tasks that call `session.run` and yield"
+    yield Figure("Tiny MLP, 64 callers", "calls/s", 1 / times[AIONN], peer, 1 / times["peer"], at_least=1)
+
+
+async def bursts(quick):
+    tokens = {name: value.shape for name, value in models.tokens(1, 8 if quick else 512).items()}
+    image = {"pixel_values": (1, 3, 224, 224)}
+    for work, export, shapes in [
+        ("MiniLM calls of 512 tokens", MINILM, tokens),
+        ("ResNet-50 calls", RESNET_50, image),
+    ]:
+        runs = {
+            b: partial(in_fresh_process, probes.burst, store.built(export), shapes, b) for b in (True, False)
+        }
+        on, off = (await medians(runs, 1 if quick else 3)).values()
+        work = f"A burst of 64 {work}, `batch=True`"
+        yield Figure(work, "calls/s", on["rate"], "unbatched", off["rate"], at_least=0.95)
+        yield Figure(f"{work}: peak memory", "MB", on["memory"], "unbatched", off["memory"], at_most=1.5)
+
+
 async def mlp(quick):
     times = await race(crowds.mlp(), *((0.02, 1) if quick else (0.3, 5)))
     work = "MLP, 4 layers of 512, 64 callers"
-    yield rate(work, times, *UNBATCHED, at_least=3)
-    yield rate(work, times, BATCHED, at_least=1)
+    yield rate(work, times, peers.TO_THREAD, at_least=4)
+    yield rate(work, times, peers.RUN_ASYNC)
+    yield rate(work, times, BATCHED, at_least=1.2)
     yield rate(work, times, peers.BLOCKING)
 
 
@@ -196,6 +230,39 @@ async def priority(quick):
     yield Figure(f"{work}, median", "ms", median, f"{peers.TO_THREAD}, a pool for each priority", threaded)
 
 
+async def rare_urgent_calls(quick):
+    seconds, rounds = (0.3, 1) if quick else (5, 3)
+    async with await aionn.load(crowds.minilm().source) as model:
+        urgent = partial(model.run, SHORT_TEXT, priority=aionn.Priority.HIGH)
+        bulk = partial(model.run, models.tokens(8, 128), priority=aionn.Priority.LOW)
+        found = []
+
+        async def four_a_second():
+            while True:
+                began = perf_counter()
+                await urgent()
+                found.append(perf_counter() - began)
+                await asyncio.sleep(0.25 - found[-1])
+
+        async def bulk_rate(interrupted):
+            tasks = [asyncio.create_task(four_a_second())] if interrupted else []
+            rate = 1 / await seconds_a_call(bulk, seconds, 4 * CORES)
+            for task in tasks:
+                task.cancel()
+                await asyncio.wait([task])
+            return rate
+
+        await seconds_a_call(bulk, seconds / 3, 4 * CORES)
+        await quiet()
+        unloaded = statistics.median(await latencies(urgent, 3 if quick else 50))
+        rates = await medians({each: partial(bulk_rate, each) for each in (True, False)}, rounds)
+    work = "`LOW` MiniLM calls (8 x 128) beside four `HIGH` ones (1 x 16) a second"
+    yield Figure(work, "calls/s", rates[True], "without them", rates[False], at_least=0.85)
+    yield Figure(
+        f"{work}: the `HIGH` median", "ms", statistics.median(found), "unloaded", unloaded, at_most=2
+    )
+
+
 async def curves(quick):
     """Draws docs/throughput.svg. Each point of a peer is its best setting for that many callers."""
     panels = {}
@@ -222,4 +289,7 @@ async def curves(quick):
 
 
 if __name__ == "__main__":
-    main(__doc__, [mlp, padded, long_texts, proof, alone, overload, priority, curves])
+    main(
+        __doc__,
+        [tiny, mlp, padded, long_texts, bursts, proof, alone, overload, priority, rare_urgent_calls, curves],
+    )

@@ -15,6 +15,7 @@ from tests.zoo import store
 from tests.zoo.catalogue import MINILM
 
 AIONN = ("aionn", "defaults")
+BATCHING = ("aionn", "batch=True")
 ON_A_WORKER = ("aionn", "inline=False")
 WITH_A_LIMIT = ("aionn", "inline=False, timeout")
 LIMITED_THREAD = f"{peers.TO_THREAD} in `asyncio.timeout`"
@@ -42,6 +43,7 @@ async def tiny(quick):
         on_a_worker = await engine.load(source)
         calls = peers.calls(source, TINY_INPUTS, CORES)
         calls[AIONN] = partial(model, **TINY_INPUTS)
+        calls[BATCHING] = partial(await model.engine.load(source, batch=True), **TINY_INPUTS)
         calls[ON_A_WORKER] = partial(on_a_worker, **TINY_INPUTS)
         calls[WITH_A_LIMIT] = partial(on_a_worker.run, TINY_INPUTS, timeout=60)
         for (kind, setting), call in list(calls.items()):
@@ -50,11 +52,13 @@ async def tiny(quick):
         times = await race(calls, *((0.02, 1) if quick else (0.03, 31)))
     work = "Tiny MLP, one caller"
     for kind in peers.KINDS:
-        target = 0.4 if kind == peers.TO_THREAD else None
+        target = {peers.TO_THREAD: 0.4, peers.BLOCKING: 1.3}.get(kind)
         yield Figure(work, "µs", times[AIONN], *peers.fastest(times, kind), at_most=target)
+    blocking = peers.fastest(times, peers.BLOCKING)
+    yield Figure(f"{work}, `batch=True`", "µs", times[BATCHING], *blocking, at_most=1.3)
     yield Figure(f"{work}, `inline=False`", "µs", times[ON_A_WORKER], *peers.fastest(times, peers.TO_THREAD))
     work += ", `inline=False`, with a `timeout`"
-    yield Figure(work, "µs", times[WITH_A_LIMIT], *peers.fastest(times, LIMITED_THREAD))
+    yield Figure(work, "µs", times[WITH_A_LIMIT], *peers.fastest(times, LIMITED_THREAD), at_most=0.9)
 
 
 async def race_minilm(seconds, rounds, callers):

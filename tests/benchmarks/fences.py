@@ -53,7 +53,7 @@ async def chain(quick):
         }
         times = await race(calls, quick, 0.1, 11)
     work, peer = f"A fenced chain of {LINKS} tiny executions", f"{LINKS} `to_thread` calls in a row"
-    yield Figure(f"{work}, their creation included", "ms", times["new"], peer, times["threads"], at_most=0.5)
+    yield Figure(f"{work}, their creation included", "ms", times["new"], peer, times["threads"], at_most=0.4)
     yield Figure(f"{work}, reused", "ms", times["reused"], peer, times["threads"])
 
 

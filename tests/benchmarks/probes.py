@@ -51,6 +51,19 @@ async def load_time(path, batch):
     return perf_counter() - began
 
 
+async def burst(path, shapes, batch):
+    """The time and the peak memory of 64 calls at once, on a model that has only been warmed up."""
+    import aionn
+
+    model = await aionn.load(path, batch=batch)
+    assert model.batching.enabled == batch
+    inputs = {name: np.ones(shape, model.inputs[name].dtype) for name, shape in shapes.items()}
+    await model.warm_up(inputs)
+    began = perf_counter()
+    await asyncio.gather(*(model.run(inputs) for _ in range(64)))
+    return {"rate": 64 / (perf_counter() - began), "memory": peak_memory()}
+
+
 async def aionn_stalls(path, inputs, seconds):
     import aionn
 

@@ -46,6 +46,7 @@ def _others(kind, architecture, head, exporters):
 # Real weights, for the benchmarks.
 MINILM = Entry("text", "sentence-transformers/all-MiniLM-L6-v2", "tokens", DYNAMO, pads=True)
 MINILM_12 = Entry("text", "sentence-transformers/all-MiniLM-L12-v2", "tokens", DYNAMO, pads=True)
+RESNET_50 = Entry("vision", "microsoft/resnet-50", "classifier", DYNAMO)
 
 ENTRIES = [
     MINILM,
@@ -100,4 +101,4 @@ ENTRIES = [
     *_others("table", "xgboost", "classifier", [ONNXMLTOOLS]),
     *_others("table", "xgboost", "regressor", [ONNXMLTOOLS]),
 ]
-BY_NAME = {entry.name: entry for entry in [*ENTRIES, MINILM_12]}
+BY_NAME = {entry.name: entry for entry in [*ENTRIES, MINILM_12, RESNET_50]}
