@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import platform
 import threading
 from collections.abc import Callable, Mapping
@@ -89,7 +90,6 @@ class CpuProgram(Program):
         # Where memory can be predicted, the engine checks it before each run.
         is_predictable = graph.fixed_cost and has_predictable_memory(graph._skeleton, graph.inputs)
         self._cap = None if is_predictable else graph._settings.memory_limit
-        self._quiet = _run_options()
         self._spare_options: list[Any] = []
         self._closed = False
         self._building: Any = None
@@ -111,7 +111,6 @@ class CpuProgram(Program):
             self._source(whole=save_to is not None) if saved is None else contextlib.nullcontext(str(saved))
         )
         self._first = self._runners[pooled] = self._build(pooled, source, options, settings)
-        self._at_once: Runner = getattr(self._first, "without_waiting", self._first)
 
     def run(self, inputs: Mapping[str, Any], context: RunContext) -> dict[str, Any]:
         try:
@@ -143,12 +142,13 @@ class CpuProgram(Program):
                 self._spare_options.append(held.pop())
             except IndexError:
                 pass
-        self._note_wanted(pooled, perf_counter() - began)
+        if (seconds := perf_counter() - began) >= _LONG_RUN:
+            self._note_wanted(pooled, seconds)
         return outputs
 
-    def run_uninterrupted(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """The shortest way, for runs that are too brief to cancel. Raises the runtime's own errors."""
-        return self._at_once(inputs, self._quiet)
+    def uninterrupted(self) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
+        """The quickest way, for runs that are too brief to cancel. It raises the runtime's own errors."""
+        return functools.partial(getattr(self._first, "without_waiting", self._first), options=_run_options())
 
     def close(self) -> None:
         self.before_exit()
@@ -156,7 +156,7 @@ class CpuProgram(Program):
             self._builder.join()
         self._runners.clear()
         self._for_short_masks = None
-        del self._first, self._at_once
+        del self._first
 
     def after_fork(self) -> None:
         self._builder = None
@@ -167,8 +167,6 @@ class CpuProgram(Program):
             options.set_load_cancellation_flag(True)
 
     def _note_wanted(self, pooled: bool, seconds: float) -> None:
-        if seconds < _LONG_RUN:
-            return
         self._wanted_for += seconds
         # The lock is never released: there is one try, by one of the workers that get here together.
         if self._wanted_for > _PATIENCE and self._may_build.acquire(blocking=False):

@@ -50,6 +50,9 @@ def make_runner(
     def run_arrays(feeds: Mapping[str, Any], options: ort.RunOptions | None) -> dict[str, Any]:
         return dict(zip(names, run(names, feeds, options)))  # noqa: B905 (the keyword slows every call)
 
+    def run_for_one_output(feeds: Mapping[str, Any], options: ort.RunOptions | None) -> dict[str, Any]:
+        return {names[0]: run(names, feeds, options)[0]}
+
     def run_with_special_inputs(feeds: Mapping[str, Any], options: ort.RunOptions | None) -> dict[str, Any]:
         prepared = dict(feeds)
         for name in special.intersection(feeds):
@@ -59,7 +62,7 @@ def make_runner(
                 prepared[name] = _to_ort_value(inputs[name], feeds[name])
         return run_arrays(prepared, options)
 
-    return run_with_special_inputs if special else run_arrays
+    return run_with_special_inputs if special else run_for_one_output if len(names) == 1 else run_arrays
 
 
 def _is_given_tensor(spec: TensorSpec) -> bool:

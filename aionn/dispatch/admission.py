@@ -35,7 +35,7 @@ def _check_deadline(deployment: Deployment, call: Call, key: BatchKey | None) ->
     if key is not None and deployment.batcher is not None:
         wait, run = deployment.batcher.expected_seconds(key, priority)
         deployment.pools[0].refuse_if_late(call.deadline, wait, run)
-    elif first is not None:
+    elif first is not None and first.device.pool.queue.size:  # Otherwise it would not wait for long.
         inputs = call.inputs
         if not deployment.plan.simple:
             inputs = {name: inputs[name] for name in deployment.plan.steps[0].inputs if name in inputs}

@@ -297,7 +297,6 @@ def _is_link_on_idle_worker(model: LoadedModel, call: Call) -> bool:
 
 def _wait_for_next_turn(model: LoadedModel, call: Call) -> None:
     """The call's task sees this, lets the loop turn, and calls `resume_on_loop`."""
-    call.waiting_since = call.began
     call.move(WAITING, partial(_leave_next_turn, model))
     call.profile.next_turn[call] = True
     if call.stop_reason is not None:

@@ -49,7 +49,7 @@ class ModelHandle:
     async def run(self, inputs: Any, outputs: Any, options: Options) -> Outputs:
         model = self.model
         if outputs is None and (profile := model.profiles.get(signature(inputs))) is not None:
-            call = Call(options, inputs.copy(), profile)
+            call = Call(options, inputs.copy(), profile, None)
         elif isinstance(outputs, list | tuple):
             chosen = check_chosen(model.graph.outputs, outputs)
             return (await self.run(inputs, None, options))._only(chosen)

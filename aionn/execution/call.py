@@ -62,37 +62,24 @@ class Call(Signal[Outputs]):
         gaps: What the stages of its chain left unwritten in their buffers.
     """
 
-    state = NEW
-    allowed = deadline = math.inf
-    dependencies: Dependencies | None = None
-    stop_reason: AionnError | None = None
-    interrupt: Callable[[Call], object] | None = None
-    timer: Timer | None = None
-    stats: CallStats | None = None
-    gaps: Gaps | None = None
-    key: BatchKey | None = None
-    admitted = False
-    may_batch = True
-    preemptions = 0
-    waiting_since = batch_wait = 0.0
-
-    def __init__(
-        self,
-        options: Options,
-        inputs: Values,
-        profile: Profile = NO_PROFILE,
-        bindings: Bindings | None = None,
-    ) -> None:
+    def __init__(self, options: Options, inputs: Values, profile: Profile, bindings: Bindings | None) -> None:
+        # Every field is set here, since Python reads a default of the class several times more slowly.
         Signal.__init__(self)
-        self.options = options
-        self.inputs = inputs
-        self.profile = profile
-        self.bindings = bindings
+        self.options, self.inputs, self.profile, self.bindings = options, inputs, profile, bindings
+        self.state = NEW
         self.variables = copy_context()
-        self.began = self.arrival = perf_counter()
-        if options.timeout is not None:
-            self.allowed = options.timeout
-            self.deadline = self.began + options.timeout
+        self.began = self.arrival = self.waiting_since = perf_counter()
+        self.allowed = math.inf if options.timeout is None else options.timeout
+        self.deadline = self.began + self.allowed
+        self.dependencies: Dependencies | None = None
+        self.stop_reason: AionnError | None = None
+        self.interrupt: Callable[[Call], object] | None = None
+        self.timer: Timer | None = None
+        self.stats: CallStats | None = None
+        self.gaps: Gaps | None = None
+        self.key: BatchKey | None = None
+        self.admitted, self.may_batch = False, True
+        self.preemptions, self.batch_wait = 0, 0.0
 
     @classmethod
     def bound(cls, options: Options, bindings: Bindings, dependencies: Dependencies | None = None) -> Call:

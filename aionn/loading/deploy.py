@@ -43,7 +43,7 @@ def deploy(
         if isinstance(prepared, SimplePlan) and first.device is runtime.cpu:
             on_cpu = step
             if runtime.inline and graph.fixed_cost and isinstance(first.program, CpuProgram):
-                inline = InlineRunner(first.program.run_uninterrupted, runtime.cpu.pool.counters)
+                inline = InlineRunner(first.program.uninterrupted(), runtime.cpu.pool.counters)
     if model.verifier is not None and model.verifier.enabled:
         batch_runner = BatchRunner(
             verifier=model.verifier,

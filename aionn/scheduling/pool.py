@@ -100,7 +100,10 @@ class WorkerPool:
 
     def check_room(self) -> None:
         # Jobs that a free worker is about to take are not pending.
-        if self.pending - (self.workers - len(self.running)) >= self.max_pending:
+        if (
+            self.queue.size + sum(self.backlogs.values()) - (self.workers - len(self.running))
+            >= self.max_pending
+        ):
             self.counters.refusals += 1
             raise QueueFull(
                 f"device {self.name!r} has {self.max_pending} calls waiting already. "
