@@ -11,7 +11,7 @@ _FIRST_ELEMENTS = (512, 1 << 20)
 _BRIEF_SECONDS = 0.02
 _FREE_GROWTH = 16
 # A batch that takes this long grows no more, whatever it gains. Time also stands in for its memory.
-_LONGEST_SECONDS = 0.12
+_LONG_SECONDS = 0.06
 # The engine's own time for a batch, which a larger one spreads over more calls.
 _OVERHEAD_SECONDS = 0.0003
 _GAIN = 0.97
@@ -24,13 +24,15 @@ class BatchSizeTuner:
     It takes no lock: a race loses one sample.
     """
 
-    def __init__(self, weight_bytes: int) -> None:
+    def __init__(self, weight_bytes: int, *, on_cpu: bool) -> None:
         fewest, most = _FIRST_ELEMENTS
         self.usual_elements = self.most_elements = 0.0
         self._brief = self._best = min(max(fewest, _FIRST_WORK / (weight_bytes or 1)), most)
         self._all_runs = Costs()
         self._one_thread_runs = Costs()
         self._batches = 0
+        self._long = _LONG_SECONDS
+        self._on_cpu = on_cpu
 
     def seconds_for(self, elements: int) -> float | None:
         return self._all_runs.guess(elements)
@@ -56,7 +58,7 @@ class BatchSizeTuner:
         self._batches += 1
         best = self._best
         if not self._batches % _EXPLORE_EVERY and best > self._brief:
-            is_too_long = (self.seconds_for(int(best)) or 0.0) > _LONGEST_SECONDS
+            is_too_long = (self.seconds_for(int(best)) or 0.0) > self._long
             best *= 0.5 if is_too_long or self._batches % (2 * _EXPLORE_EVERY) else 2
         return max(self._brief, best)
 
@@ -64,12 +66,11 @@ class BatchSizeTuner:
         """The smallest size that no larger one beats, or twice the largest while that one is the best."""
         rates = self._one_thread_runs.rates()
         sizes = sorted(rates)
+        if not self._on_cpu:  # Another device may have a long delay that is the same for any size.
+            self._long = max(_LONG_SECONDS, 3 * rates[sizes[0]] * class_limit(sizes[0]))
         for at, size in enumerate(sizes):
             most, larger = class_limit(size), [rates[other] for other in sizes[at + 1 :]]
-            # A device with a long fixed delay is the exception: its larger batches take hardly any longer.
-            is_too_long = rates[size] * most > max(
-                _LONGEST_SECONDS, 3 * rates[sizes[0]] * class_limit(sizes[0])
-            )
+            is_too_long = rates[size] * most > self._long
             if is_too_long or (most > self._brief and larger and min(larger) > _GAIN * rates[size]):
                 return most
         return 2 * class_limit(sizes[-1])

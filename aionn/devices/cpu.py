@@ -148,7 +148,8 @@ class CpuProgram(Program):
 
     def uninterrupted(self) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
         """The quickest way, for runs that are too brief to cancel. It raises the runtime's own errors."""
-        return functools.partial(getattr(self._first, "without_waiting", self._first), options=_run_options())
+        run: Callable[..., dict[str, Any]] = getattr(self._first, "without_waiting", self._first)
+        return functools.partial(run, options=_run_options())
 
     def close(self) -> None:
         self.before_exit()

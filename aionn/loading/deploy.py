@@ -53,7 +53,7 @@ def deploy(
             counters=model.counters,
             complete=partial(flow.guarded, flow.complete, model),
             route=partial(flow.guarded, flow.route, model),
-            tuner=BatchSizeTuner(graph.weight_bytes),
+            tuner=BatchSizeTuner(graph.weight_bytes, on_cpu=on_cpu is not None),
         )
         batcher = Batcher(batch_runner, shares, runtime.clock, inline, has_loop=graph.has_loop)
     return Deployment(

@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import itertools
 import statistics
+import tempfile
 from functools import partial
 from time import perf_counter
 
 import numpy as np
+import onnx
 
 import aionn
 from tests.benchmarks import crowds, peers, picture, probes
@@ -59,20 +61,27 @@ async def tiny(quick):
     yield Figure("Tiny MLP, 64 callers", "calls/s", 1 / times[AIONN], peer, 1 / times["peer"], at_least=1)
 
 
+def resnet_50(folder):
+    """The zoo exports it for small images."""
+    model = onnx.load(store.built(RESNET_50))
+    for size in model.graph.input[0].type.tensor_type.shape.dim[2:]:
+        size.dim_value = 224
+    onnx.save(model, path := f"{folder}/resnet-50.onnx")
+    return path
+
+
 async def bursts(quick):
     tokens = {name: value.shape for name, value in models.tokens(1, 8 if quick else 512).items()}
-    image = {"pixel_values": (1, 3, 224, 224)}
-    for work, export, shapes in [
-        ("MiniLM calls of 512 tokens", MINILM, tokens),
-        ("ResNet-50 calls", RESNET_50, image),
-    ]:
-        runs = {
-            b: partial(in_fresh_process, probes.burst, store.built(export), shapes, b) for b in (True, False)
-        }
-        on, off = (await medians(runs, 1 if quick else 3)).values()
-        work = f"A burst of 64 {work}, `batch=True`"
-        yield Figure(work, "calls/s", on["rate"], "unbatched", off["rate"], at_least=0.95)
-        yield Figure(f"{work}: peak memory", "MB", on["memory"], "unbatched", off["memory"], at_most=1.5)
+    with tempfile.TemporaryDirectory() as folder:
+        for work, path, shapes in [
+            ("MiniLM calls of 512 tokens", store.built(MINILM), tokens),
+            ("ResNet-50 calls", resnet_50(folder), {"pixel_values": (1, 3, 224, 224)}),
+        ]:
+            runs = {on: partial(in_fresh_process, probes.burst, path, shapes, on) for on in (True, False)}
+            on, off = (await medians(runs, 1 if quick else 3)).values()
+            title = f"A burst of 64 {work}, `batch=True`"
+            yield Figure(title, "calls/s", on["rate"], "unbatched", off["rate"], at_least=0.95)
+            yield Figure(f"{title}: peak memory", "MB", on["memory"], "unbatched", off["memory"], at_most=1.5)
 
 
 async def mlp(quick):
