@@ -26,7 +26,7 @@ _LONG_SECONDS = 0.01
 _LONG_FACTOR = 2
 # An urgent job that takes no longer than this may share the cores with such runs, and need not stop one.
 _BRIEF_SECONDS = 0.05
-# Otherwise its worker is kept for the next, for so many times as long as it took, and within these bounds.
+# Afterwards a worker is kept for the next, for so many times as long as it took, and within these bounds.
 _RESERVE_FACTOR = 4
 _RESERVE_SECONDS = (0.05, 1.0)
 # On an estimate: work that is done a little too late is all lost.
@@ -177,6 +177,7 @@ class WorkerPool:
         in_the_way = [job for job in self.running if job.priority < urgent.priority and job.usual > long]
         if not in_the_way:
             return None
+        urgent.is_urgent = self.workers > 1
         ahead = len(self.running) + self.queue.count(urgent.priority)
         # That wastes no work and idles no worker. Runs of unknown length may be many, and are not waited out.
         if (
@@ -187,7 +188,6 @@ class WorkerPool:
             if ahead >= self.workers:
                 self._extra_for = urgent.priority
             return None
-        urgent.is_urgent = self.workers > 1
         if ahead < self.workers:
             return None
         now = perf_counter()
@@ -241,7 +241,8 @@ class WorkerPool:
             return None, 0
         alone = not (self.running or self.queue.size or self.backlogs or job.priority < reserved)
         self.running[job] = None
-        return job, self.workers if alone else 1
+        # A job on top of the workers gets only a part of each core, so it spreads over all of them.
+        return job, self.workers if alone or len(self.running) > self.workers else 1
 
     def _run_next(self, wake_up: threading.Lock) -> bool:
         with self._lock:
