@@ -15,5 +15,5 @@ for flag in avx512f avx512bw avx512dq avx512vl; do
     fi
 done
 
-ONEDNN_MAX_CPU_ISA=AVX2 python3 try.py test tests/openvino_driver --junitxml="$report"
+ONEDNN_MAX_CPU_ISA=AVX2 python3 try.py test tests/devices/openvino --junitxml="$report"
 python3 .ci/check_skips.py "$report"

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import math
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
 
-from aionn.batching.batch import Batch, BatchRunner
+from aionn.batching.batch import Batch, BatchContext
 from aionn.batching.queue import BatchQueue, Limits
 from aionn.concurrency import loops
+from aionn.concurrency.signals import Fiber
 from aionn.execution.call import WAITING, Call
 from aionn.execution.inline import InlineRunner
 from aionn.execution.profiles import BatchKey
@@ -43,7 +43,7 @@ class Batcher:
 
     def __init__(
         self,
-        runner: BatchRunner,
+        shared: BatchContext,
         pools: Mapping[WorkerPool, Share],
         clock: Clock,
         inline: InlineRunner | None,
@@ -51,21 +51,21 @@ class Batcher:
         has_loop: bool,
     ) -> None:
         """`pools` are those of the plan's steps, in order. The first counts the backlog as pending."""
-        self.runner = runner
+        self.shared = shared
         self.backlog = 0
         self.crowded = True
-        self._verifier = runner.verifier
+        self._verifier = shared.verifier
         self._has_loop = has_loop
         self._pools = pools
         self._first_pool = next(iter(pools))
         self._lock = threading.Lock()
         self._queues = [BatchQueue() for _ in Priority]
         self._jobs: list[tuple[Job[list[Batch]], WorkerPool] | None] = [None for _ in Priority]
-        self._max_wait = runner.verifier.settings.max_wait
+        self._max_wait = shared.verifier.settings.max_wait
         self._clock = clock
-        self._timers: dict[Priority, Timer] = {}
+        self._timers: dict[Priority, tuple[float, Timer]] = {}
         self._inline = inline
-        self._on_loop = replace(runner, run=inline.run_batch, run_singly=inline.run_batch) if inline else None
+        self._on_loop = replace(shared, run=inline.run_batch, run_singly=inline.run_batch) if inline else None
         self._last_task = 0
 
     def is_alone(self) -> bool:
@@ -89,9 +89,9 @@ class Batcher:
     def run_on_loop(self, calls: list[Call]) -> list[Call]:
         """Batch calls with the same profile here and now, while the turn's budget lasts. Give the others."""
         profile, now = calls[0].profile, perf_counter()
-        key, runner = profile.key, self._on_loop
+        key, shared = profile.key, self._on_loop
         assert key is not None
-        assert runner is not None
+        assert shared is not None
         self.crowded = len(calls) > 1
         # By the time of one call, since batching may turn out to gain nothing.
         size = min(self._verifier.settings.max_size // key.rows, int(2 * loops.TURN_BUDGET / profile.fastest))
@@ -101,10 +101,10 @@ class Batcher:
             for call in taken:
                 call.key = key
             self._end_wait(taken, now)
-            batches, others = self._collate(runner, taken, now)
+            batches, others = self._collate(shared, taken, now)
             left += others
             for batch in batches:
-                batch.start()
+                Fiber(batch.run())
         return left + calls
 
     def takes(self, call: Call) -> bool:
@@ -140,7 +140,7 @@ class Batcher:
 
     def expected_seconds(self, key: BatchKey, priority: Priority) -> tuple[float, float]:
         """How long a new call would wait, and how long its batch would run. Zero where that is unknown."""
-        tuner, own = self.runner.tuner, key.elements
+        tuner, own = self.shared.tuner, key.elements
         batch = max(own, round(tuner.usual_elements))
         ahead = sum([queue.elements for queue in self._queues[priority:]])
         # Calls that do not even fill the next batch are not a backlog.
@@ -163,7 +163,7 @@ class Batcher:
                 self.backlog = self._first_pool.backlogs[self] = self.backlog + 1
             else:
                 try:
-                    self._schedule(priority)
+                    self._schedule(priority, [call])
                 except BaseException:
                     self._queues[priority].remove(call)
                     raise
@@ -173,21 +173,21 @@ class Batcher:
 
     def observe_single(self, call: Call, stats: CallStats) -> None:
         if (key := call.key or call.profile.key) is not None:
-            self.runner.tuner.observe(key.elements, stats.driver_time, stats.threads)
+            self.shared.tuner.observe(key.elements, stats.driver_time, stats.threads)
 
     def _withdraw(self, call: Call) -> None:
         priority = call.options.priority
         with self._lock:
             if not self._queues[priority].remove(call):
                 return
-            if not self._queues[priority] and priority in self._timers:
-                self._clock.cancel(self._timers.pop(priority))
+            if not self._queues[priority]:
+                self._cancel_timer(priority)
             if not self._queues[priority] and (queued := self._jobs[priority]) is not None:
                 queued[1].withdraw(queued[0])
                 self._jobs[priority] = None
             self._recount()
         self._end_wait([call], perf_counter())
-        self.runner.route(call)
+        self.shared.route(call)
 
     def _recount(self) -> None:
         self.backlog = sum(map(len, self._queues)) - sum([job is not None for job in self._jobs])
@@ -196,33 +196,39 @@ class Batcher:
         else:
             self._first_pool.backlogs.pop(self, None)
 
-    def _schedule(self, priority: Priority) -> None:
-        """For a queue that has calls and no job. It needs the lock."""
-        due = self._due(self._queues[priority]) if self._max_wait else 0.0
-        if (timer := self._timers.pop(priority, None)) is not None:
-            self._clock.cancel(timer)
+    def _schedule(self, priority: Priority, calls: Iterable[Call]) -> None:
+        """Under the lock, for a queue that has no job. `calls` are those that its timer does not cover."""
+        queue, tuner = self._queues[priority], self.shared.tuner
+        due = 0.0
+        if (
+            self._max_wait
+            and queue.rows < self._verifier.settings.max_size
+            and queue.elements < tuner.usual_limit
+        ):
+            # A call with a deadline keeps half of the time that it can spare.
+            run = 2 * (tuner.seconds_for(queue.elements) or 0.0)
+            due = min(
+                min(c.waiting_since + self._max_wait, (c.waiting_since + c.deadline - run) / 2) for c in calls
+            )
+        if priority in self._timers and self._timers[priority][0] <= due:
+            return
+        self._cancel_timer(priority)
         if due <= perf_counter():
             self._submit_job(priority)
         else:
-            self._timers[priority] = self._clock.call_at(due, partial(self._on_timer, priority))
+            self._timers[priority] = due, self._clock.call_at(due, partial(self._on_timer, priority))
 
-    def _due(self, queue: BatchQueue) -> float:
-        """When its calls have waited long enough. One with a deadline keeps half of its spare time."""
-        tuner, due, rows = self.runner.tuner, math.inf, 0
-        run = tuner.seconds_for(queue.elements) or 0.0
-        for call, key in queue:
-            spare = call.deadline - call.waiting_since - 2 * run
-            due = min(due, call.waiting_since + min(self._max_wait, spare / 2))
-            if (rows := rows + key.rows) >= self._verifier.settings.max_size:
-                return 0.0
-        return due if queue.elements < tuner.usual_limit else 0.0
+    def _cancel_timer(self, priority: Priority) -> None:
+        if (timer := self._timers.pop(priority, None)) is not None:
+            self._clock.cancel(timer[1])
 
     def _on_timer(self, priority: Priority) -> None:
         queue = self._queues[priority]
         with self._lock:
             try:
+                self._cancel_timer(priority)
                 if queue and self._jobs[priority] is None:
-                    self._schedule(priority)
+                    self._schedule(priority, queue)
                 return
             except Exception as fault:
                 calls, failure = queue.clear(), fault
@@ -233,7 +239,7 @@ class Batcher:
     def _fail(self, calls: list[Call], fault: BaseException) -> None:
         error = log.internal_error(fault)
         for call in calls:
-            self.runner.complete(call, None, error._again())
+            self.shared.complete(call, None, error._again())
 
     def _submit_job(self, priority: Priority) -> None:
         """At the back of the line, or a backlog of calls would keep other models out."""
@@ -257,7 +263,7 @@ class Batcher:
             try:
                 taken += queue.take(self._limits(queue, pool, now))
                 if queue:
-                    self._schedule(job.priority)
+                    self._schedule(job.priority, queue)
             except BaseException:  # No job is left that would come for the others.
                 taken += queue.clear()
                 raise
@@ -267,21 +273,21 @@ class Batcher:
             if queue and len(taken) == 1:
                 self._verifier.note_unmatched(taken[0].key, queue.oldest()[1])
         self._end_wait(taken, now)
-        batches, taken[:] = self._collate(self.runner, taken, now)
+        batches, taken[:] = self._collate(self.shared, taken, now)
         return batches
 
     def _start(self, job: Job[list[Batch]], others: list[Call]) -> None:
         if job.error is not None:
             return self._fail(others, job.error)
         for batch in job.result():
-            batch.start()
-        return self.runner.route_alone(others)
+            Fiber(batch.run())
+        return self.shared.route_alone(others)
 
-    def _collate(self, runner: BatchRunner, calls: list[Call], now: float) -> tuple[list[Batch], list[Call]]:
+    def _collate(self, shared: BatchContext, calls: list[Call], now: float) -> tuple[list[Batch], list[Call]]:
         """The batches, and the calls that are in none."""
         # The clock's thread may be late, and work whose deadline has passed must not start.
         groups = self._groups([call for call in calls if call.stop_reason is None and now < call.deadline])
-        batches = [Batch(runner, group) for group in groups]
+        batches = [Batch(shared, group) for group in groups]
         if sum(map(len, groups)) == len(calls):
             return batches, []
         batched = set[Call]().union(*groups)
@@ -311,10 +317,10 @@ class Batcher:
                 call.stats.add_span("queue", self._first_pool.name, call.waiting_since, now)
 
     def _limits(self, queue: BatchQueue, pool: WorkerPool, now: float) -> Limits:
-        verifier, tuner = self._verifier, self.runner.tuner
+        verifier, tuner = self._verifier, self.shared.tuner
         elements = tuner.limit()
         # Several one-thread batches at once beat one batch on all threads. This job's worker counts as free.
-        free = pool.workers - max(len(pool.running) - 1, len(self.runner.running))
+        free = pool.workers - max(len(pool.running) - 1, len(self.shared.running))
         if free > 1:
             parts = min(free, (tuner.seconds_for(queue.elements) or 0.0) // _WORTH_DIVIDING_SECONDS)
             if parts > 1:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from aionn.batching.batch import BatchRunner
+from aionn.batching.batch import BatchContext
 from aionn.batching.settings import Batching
 from aionn.batching.verifier import AVOID_DEVICE
 from aionn.execution.context import StepContext, Values
@@ -17,10 +17,10 @@ _BRIEF_SECONDS = 0.002
 
 
 async def run_in_parts(
-    runner: BatchRunner, context: StepContext, inputs: Values, *, on_cpu: bool
+    shared: BatchContext, context: StepContext, inputs: Values, *, on_cpu: bool
 ) -> Values | None:
     """None if the proof does not cover this call, which must then run whole."""
-    collator, size, pool = runner.verifier.collator, runner.verifier.settings.max_size, runner.copies_on
+    collator, size, pool = shared.verifier.collator, shared.verifier.settings.max_size, shared.copies_on
     if isinstance(key := collator.key_of(inputs), str):
         return None
     if collator.rows.values and not await context.offload(pool, partial(collator.may_join, inputs)):
@@ -36,7 +36,7 @@ async def run_in_parts(
         part = await context.offload_if_large(
             pool, copied, partial(collator.rows_of, inputs, start, start + count)
         )
-        results.append(await runner.run(each, part))
+        results.append(await shared.run(each, part))
         counts.append(count)
         start += count
         if may_grow and stats.driver_time - before < _BRIEF_SECONDS:
@@ -44,6 +44,6 @@ async def run_in_parts(
     try:
         return await context.offload(pool, partial(collator.rejoin, results, counts))
     except OpFailedError as error:
-        runner.verifier.give_up(f"{error} {AVOID_DEVICE}", context.variables)
+        shared.verifier.give_up(f"{error} {AVOID_DEVICE}", context.variables)
         stats.has_logged = True
         return None

@@ -37,13 +37,13 @@ class BatchQueue:
     def __init__(self) -> None:
         self._arrivals: OrderedDict[Call, BatchKey] = OrderedDict()
         self._kinds: dict[Hashable, dict[int, OrderedDict[Call, BatchKey]]] = {}
-        self.elements = 0
+        self.elements = self.rows = 0
 
     def __len__(self) -> int:
         return len(self._arrivals)
 
-    def __iter__(self) -> Iterator[tuple[Call, BatchKey]]:
-        return iter(self._arrivals.items())
+    def __iter__(self) -> Iterator[Call]:
+        return iter(self._arrivals)
 
     def add(self, call: Call, key: BatchKey) -> None:
         kind, rows, length, width = self._arrivals[call] = key
@@ -52,6 +52,7 @@ class BatchQueue:
         except KeyError:
             self._kinds.setdefault(kind, {})[length] = OrderedDict({call: key})
         self.elements += rows * length * width
+        self.rows += rows
 
     def remove(self, call: Call) -> bool:
         if (key := self._arrivals.pop(call, None)) is None:
@@ -59,17 +60,18 @@ class BatchQueue:
         del self._kinds[key.kind][key.length][call]
         self._sweep(key.kind, [key.length])
         self.elements -= key.elements
+        self.rows -= key.rows
         return True
 
     def clear(self) -> list[Call]:
         calls = list(self._arrivals)
         self._arrivals.clear()
         self._kinds.clear()
-        self.elements = 0
+        self.elements = self.rows = 0
         return calls
 
     def oldest(self) -> tuple[Call, BatchKey]:
-        return next(iter(self))
+        return next(iter(self._arrivals.items()))
 
     def take(self, limits: Limits) -> list[Call]:
         """The call that has waited longest, with those of its kind that are nearest in length."""
@@ -105,6 +107,7 @@ class BatchQueue:
             del lines[length][call]
         self._sweep(first_key.kind, set(lengths))
         self.elements -= used * width
+        self.rows -= rows
         return taken
 
     def _sweep(self, kind: Hashable, lengths: Iterable[int]) -> None:

@@ -20,25 +20,27 @@ def admit(
     """
     for pool in deployment.pools:
         pool.check_room()
-    if deployment.on_cpu is None:
+    if deployment.cpu_step is None:
         for pool in deployment.programs.pools_in_place_of_resting():
             pool.check_room()
     if converts_on is not None:
         converts_on.check_room()
-    elif call.deadline < math.inf:
+    elif call.deadline < math.inf and deployment.pools:
         _check_deadline(deployment, call, key)
     call.admitted = True
 
 
 def _check_deadline(deployment: Deployment, call: Call, key: BatchKey | None) -> None:
-    priority, first = call.options.priority, deployment.first
+    priority, first, pool = call.options.priority, deployment.first, deployment.pools[0]
+    wait = run = 0.0
     if key is not None and deployment.batcher is not None:
         wait, run = deployment.batcher.expected_seconds(key, priority)
-        deployment.pools[0].refuse_if_late(call.deadline, wait, run)
-    elif first is not None and first.device.pool.queue.size:  # Otherwise it would not wait for long.
+    elif first is not None and pool.queue.size:
         inputs = call.inputs
         if not deployment.plan.simple:
             inputs = {name: inputs[name] for name in deployment.plan.steps[0].inputs if name in inputs}
-        if run := first.estimate(count_elements(inputs))[0]:
-            pool = first.device.pool
-            pool.refuse_if_late(call.deadline, pool.expected_wait(priority, first.share, run), run)
+        run = first.estimate(count_elements(inputs))[0]
+        wait = pool.expected_wait(priority, first.share, run)
+    # A call that need not wait is always tried, so that a stale estimate cannot refuse for good.
+    if wait and run:
+        pool.refuse_if_late(call.deadline, wait + run)

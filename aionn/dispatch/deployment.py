@@ -24,7 +24,7 @@ class Deployment:
         devices: By the name in each step, with the CPU for the steps that the engine interprets.
         pools: Those of `devices`, each once, in the order of the steps.
         first: What runs the first step, if a device does.
-        on_cpu: The only step, if the whole model is on `cpu`.
+        cpu_step: The only step, if the whole model is on `cpu`.
         inline: Runs the model on the calling thread, if its cost does not depend on its data.
         can_fence: The plan has no dynamic temporary.
         takes_own_runs: The engine may start runs of its own on these devices.
@@ -38,10 +38,10 @@ class Deployment:
     takes_own_runs: bool
     runner: WithFullFallback | None
     first: DeviceRunner | None
-    on_cpu: ComputeStep | None
+    cpu_step: ComputeStep | None
     inline: InlineRunner | None
     batcher: Batcher | None
 
     def emptied(self) -> Deployment:
         """What a closed model keeps: the description, and nothing that holds weights."""
-        return replace(self, runner=None, first=None, on_cpu=None, inline=None, batcher=None)
+        return replace(self, runner=None, first=None, cpu_step=None, inline=None, batcher=None)

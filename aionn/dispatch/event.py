@@ -51,6 +51,9 @@ class ExecutionEvent(ThreadBoundEvent[Outputs]):
         return PendingOutput(self, specs[name])
 
     async def wait(self) -> Outputs:
+        await loops.wait(self._observe())
+        if self._call.has_logged:
+            await loops.wait(self._model.runtime.logs_sent())
         try:
             outputs = await super().wait()
         except AionnError:

@@ -35,11 +35,12 @@ from aionn.telemetry.spans import Finished
 from aionn.types.errors import AionnError, WorkCancelledError
 from aionn.types.outputs import Outputs
 
+_INTERRUPTED = "the call was interrupted"
 _NOTHING: Values = {}
 
 
 def submit(model: LoadedModel, call: Call, on_loop: bool = False) -> None:
-    """Register the call and start it. With `on_loop` the caller awaits it, so it may run on this thread."""
+    """Register the call and start it. `on_loop` says that its task awaits it on this thread's event loop."""
     runtime = model.runtime
     # Register before checking `refusal`. Closing sets that before it reads `calls`, so one sees the other.
     model.calls[call] = None
@@ -55,7 +56,7 @@ def submit(model: LoadedModel, call: Call, on_loop: bool = False) -> None:
         else:
             route(model, call, on_loop)
     except BaseException as failure:
-        _abort(model, call, failure)
+        _abort(model, [call], failure)
 
 
 def route(model: LoadedModel, call: Call, on_loop: bool = False) -> None:
@@ -96,11 +97,11 @@ def route(model: LoadedModel, call: Call, on_loop: bool = False) -> None:
         batcher.add(call, key)
     elif batcher is not None and batcher.is_oversized(call):
         parts = run_in_parts(
-            batcher.runner, call.start_running(), call.inputs, on_cpu=bool(deployment.on_cpu)
+            batcher.shared, call.start_running(), call.inputs, on_cpu=bool(deployment.cpu_step)
         )
         _then(model, call, Fiber(parts), _after_parts)
-    elif deployment.on_cpu is not None:
-        _run_as_job(model, call, deployment.on_cpu)
+    elif deployment.cpu_step is not None:
+        _run_as_job(model, call, deployment.cpu_step)
     else:
         assert deployment.runner is not None
         plan = deployment.runner.run(call.start_running(), call.inputs, _targets(call))
@@ -138,7 +139,7 @@ def finish(model: LoadedModel, call: Call, results: Values | None, error: AionnE
                 Outputs(results, report) if call.gaps is None else OutputsWithGaps(results, report, call.gaps)
             )
         else:
-            refused = isinstance(error, pool.QueueFull | pool.TooLate)
+            refused = isinstance(error, pool.Refused)
             error = explain(error, call, model.graph, stats.report(seconds, call.batch_wait))
             model.counters.failed(error.code, refused=refused)
         if stats.fell_back:
@@ -157,11 +158,8 @@ def finish(model: LoadedModel, call: Call, results: Values | None, error: AionnE
         # An event holds its call for as long as the user likes, and must not hold these.
         call.inputs, call.bindings, call.dependencies = _NOTHING, None, None
         if outputs is None and error is None:
-            error = WorkCancelledError("the call was interrupted")
-        if stats.has_logged or stats.spans is not None:
-            runtime.after_logs(partial(call.settle, outputs, error))
-        else:
-            call.settle(outputs, error)
+            error = WorkCancelledError(_INTERRUPTED)
+        call.settle(outputs, error)
 
 
 def guarded(step: Callable[..., object], model: LoadedModel, call: Call, *arguments: Any) -> None:
@@ -169,7 +167,7 @@ def guarded(step: Callable[..., object], model: LoadedModel, call: Call, *argume
     try:
         step(model, call, *arguments)
     except BaseException as failure:
-        _abort(model, call, failure)
+        _abort(model, [call], failure)
 
 
 def resume_on_loop(model: LoadedModel, call: Call) -> None:
@@ -181,30 +179,29 @@ def resume_on_loop(model: LoadedModel, call: Call) -> None:
         guarded(route, model, call, True)
         return
     # The first task to come back runs the calls of all. The others then find theirs done.
-    calls = [call, *[other for other in list(waiting) if waiting.pop(other, False)]]
+    calls = [call]
     try:
-        left = batcher.run_on_loop(calls)
+        calls.extend(other for other in list(waiting) if waiting.pop(other, False))
+        for each in batcher.run_on_loop(calls):
+            guarded(route, model, each, True)
     except BaseException as failure:
-        for each in calls:
-            _abort(
-                model, each, failure if isinstance(failure, Exception) else WorkCancelledError("interrupted")
-            )
-        if isinstance(failure, Exception):
-            return
-        raise
-    for each in left:
-        guarded(route, model, each, True)
+        _abort(model, calls, failure)
 
 
-def _abort(model: LoadedModel, call: Call, failure: BaseException) -> None:
-    if isinstance(failure, Exception):
-        error = failure if isinstance(failure, AionnError) else log.internal_error(failure, call.variables)
-        finish(model, call, None, error)
-        return
-    # Ctrl-C, on the caller's thread. The call may have been queued already.
-    call.cancel("the call was interrupted")
-    finish(model, call, None, call.stop_reason)
-    raise failure
+def _abort(model: LoadedModel, calls: list[Call], failure: BaseException) -> None:
+    """End calls that `failure` may have left in no place. Ctrl-C is raised again."""
+    is_interruption = not isinstance(failure, Exception)
+    error = (
+        WorkCancelledError(_INTERRUPTED)
+        if is_interruption
+        else log.as_internal_error(failure, calls[0].variables)
+    )
+    for call in calls:
+        if is_interruption or len(calls) > 1:  # It may have been queued already.
+            call.stop(error._again())
+        finish(model, call, None, error if len(calls) == 1 else error._again())
+    if is_interruption:
+        raise failure
 
 
 def _then(model: LoadedModel, call: Call, signal: Signal[Any], step: Callable[..., object]) -> None:

@@ -55,7 +55,7 @@ class ModelHandle:
             return (await self.run(inputs, None, options))._only(chosen)
         else:
             call = Call.bound(options, self.bind(inputs, outputs))
-        flow.submit(model, call, True)
+        flow.submit(model, call, on_loop=True)
         if not call.done:
             try:
                 if call in call.profile.next_turn:
@@ -65,6 +65,8 @@ class ModelHandle:
                     await loops.wait(call)
             except BaseException as interruption:
                 await loops.stop_and_wait(call, call.cancel, interruption)
+        if call.has_logged:
+            await loops.wait(model.runtime.logs_sent())
         try:
             return call.result()
         except AionnError as error:

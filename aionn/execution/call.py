@@ -114,6 +114,11 @@ class Call(Signal[Outputs]):
             stats = self.stats = CallStats()
         return stats
 
+    @property
+    def has_logged(self) -> bool:
+        """Whether events of its own may be on their way to the application's handlers."""
+        return (stats := self.stats) is not None and (stats.has_logged or stats.spans is not None)
+
     def stop(self, reason: AionnError) -> None:
         """Any thread may call it, at any time."""
         if self.stop_reason is None:

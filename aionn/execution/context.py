@@ -145,9 +145,9 @@ class StepContext:
             self.stopped.unsubscribe(drop)
             leave_queue()
             self.raise_if_stopped()
-            if self.deadline < math.inf and pool.queue.size:
+            if self.deadline < math.inf and job.least and pool.queue.size:
                 # Others wait, and can use the time that this job would spend in vain.
-                pool.refuse_if_late(self.deadline, job.least * _SURE_SHARE, 0.0)
+                pool.refuse_if_late(self.deadline, job.least * _SURE_SHARE)
             return work(threads)
 
         self.raise_if_stopped()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Mapping
 from functools import partial
@@ -232,16 +233,17 @@ class DeviceRunner:
         return results
 
     def _allocate_staying(self, context: StepContext, io: StepIO) -> dict[str, DeviceValue]:
-        driver, heap, staying = self.device.driver, self.device.heap, dict(self.staying)
-        for name in context.kept_on_device if driver.keeps_temporaries else ():
-            spec = self.sizer.specs.get(name) if self.sizer else None
-            if spec is not None and name not in io.targets and (dtype := device_dtype(spec)) is not None:
-                staying[name] = dtype
-        return {
-            name: heap.adopt(tensor, None)
-            for name, dtype in staying.items()
-            if (tensor := driver.allocate(dtype, None)) is not None
-        }
+        specs = self.sizer.specs if self.sizer and self.device.driver.keeps_temporaries else {}
+        outputs = (name for name in context.kept_on_device if name in specs and name not in io.targets)
+        kept = {}
+        for name, dtype in (
+            {name: device_dtype(specs[name]) for name in outputs} | dict(self.staying)
+        ).items():
+            # An output that finds no room there goes to the host, as it would if no stage had asked for it.
+            with contextlib.suppress(*[] if name in self.staying else [Exception]):
+                if dtype is not None and (tensor := self.device.driver.allocate(dtype, None)) is not None:
+                    kept[name] = self.device.heap.adopt(tensor, None)
+        return kept
 
     def _as_error(self, failure: BaseException) -> AionnError:
         error = as_aionn_error(failure, f"device {self.device.name!r}")

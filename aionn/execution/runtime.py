@@ -108,9 +108,6 @@ class Runtime:
     def unregister(self, model: Closable) -> None:
         self.models.pop(model, None)
 
-    def after_logs(self, callback: Callable[[], object]) -> None:
-        self.logs_sent().when_done(callback)
-
     def logs_sent(self) -> Signal[None]:
         """Settles when the events that our threads have logged so far are handled, or very soon anyway."""
         sent: Signal[None] = Signal()

@@ -13,7 +13,7 @@ from aionn.execution.policy import Next, Situation, decide
 from aionn.execution.runner import StepIO
 from aionn.execution.runtime import OpenDevice
 from aionn.execution.sizing import Sizer, outgrown_targets
-from aionn.scheduling.pool import TooLate
+from aionn.scheduling.pool import Refused
 from aionn.types.codes import ResultCode
 from aionn.types.errors import AionnError, OpFailedError, OutputInsufficientSizeError
 
@@ -83,7 +83,7 @@ class ComputeStep:
         then = decide(
             Situation(
                 code=error.code,
-                stopped=context.stopped.done or isinstance(error, TooLate),
+                stopped=context.stopped.done or isinstance(error, Refused),
                 caller_buffer_too_small=bool(outgrown),
                 engine_buffer_grew=grew,
                 may_fall_back=context.may_fall_back,

@@ -67,4 +67,9 @@ def _describe(value: Any) -> str:
     if value is None:
         return "None"
     shape = getattr(value, "shape", None)
-    return type(value).__name__ + (f" {shape_text(shape)}" if isinstance(shape, tuple) else "")
+    kind = (
+        dtype_name(value.dtype)
+        if isinstance(getattr(value, "dtype", None), np.dtype)
+        else type(value).__name__
+    )
+    return kind + (f" {shape_text(shape)}" if isinstance(shape, tuple) else "")

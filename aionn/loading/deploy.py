@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from aionn.batching.batch import BatchRunner
+from aionn.batching.batch import BatchContext
 from aionn.batching.batcher import Batcher
 from aionn.batching.tuner import BatchSizeTuner
 from aionn.devices.cpu import CpuProgram
@@ -37,25 +37,26 @@ def deploy(
     takes_own_runs = not any(device.driver._runs_only_for_callers for device in devices.values())
     runner = WithFullFallback(prepared, builder.fallback(graph), may_fall_back)
     step = next(iter(prepared.steps), None)
-    first = on_cpu = inline = batcher = None
+    first = cpu_step = inline = batcher = None
     if isinstance(step, ComputeStep) and isinstance(step.runner, DeviceRunner):
         first = step.runner
         if isinstance(prepared, SimplePlan) and first.device is runtime.cpu:
-            on_cpu = step
+            cpu_step = step
             if runtime.inline and graph.fixed_cost and isinstance(first.program, CpuProgram):
                 inline = InlineRunner(first.program.uninterrupted(), runtime.cpu.pool.counters)
     if model.verifier is not None and model.verifier.enabled:
-        batch_runner = BatchRunner(
+        shared = BatchContext(
             verifier=model.verifier,
             run=runner.run,
             run_singly=runner.run if takes_own_runs else runner.run_on_hosts,
+            is_remote=any(device.driver.remote for device in devices.values()),
             copies_on=runtime.cpu.pool,
             counters=model.counters,
             complete=partial(flow.guarded, flow.complete, model),
             route=partial(flow.guarded, flow.route, model),
-            tuner=BatchSizeTuner(graph.weight_bytes, on_cpu=on_cpu is not None),
+            tuner=BatchSizeTuner(graph.weight_bytes, on_cpu=cpu_step is not None),
         )
-        batcher = Batcher(batch_runner, shares, runtime.clock, inline, has_loop=graph.has_loop)
+        batcher = Batcher(shared, shares, runtime.clock, inline, has_loop=graph.has_loop)
     return Deployment(
         plan=prepared.plan,
         devices=devices,
@@ -65,7 +66,7 @@ def deploy(
         takes_own_runs=takes_own_runs,
         runner=runner,
         first=first,
-        on_cpu=on_cpu,
+        cpu_step=cpu_step,
         inline=inline,
         batcher=batcher,
     )

@@ -42,12 +42,16 @@ class Expired(MissedDeadlineError):
         super().__init__(message)
 
 
-class TooLate(Expired):
+class Refused(AionnError):
+    """The engine turned a call away. It counts as a refusal. No device failed, so nothing falls back."""
+
+
+class TooLate(Refused, Expired):
     """A call was refused, because its deadline would pass before its work is done."""
 
 
-class QueueFull(ResourceExhaustedError):
-    """The engine turned a call away. No device failed, so nothing falls back."""
+class QueueFull(Refused, ResourceExhaustedError):
+    """A call was refused, because `max_pending` wait already."""
 
 
 class _ThisThread(threading.local):
@@ -110,16 +114,14 @@ class WorkerPool:
                 "Try again later, or raise the engine's max_pending."
             )
 
-    def refuse_if_late(self, deadline: float, wait: float, run: float) -> None:
-        """A call that need not wait is always tried, so that a stale estimate cannot refuse for good."""
-        if not wait:
-            return
+    def refuse_if_late(self, deadline: float, seconds: float) -> None:
+        """For a call that has `seconds` of waiting and running before it."""
         now = perf_counter()
-        margin = _OVERLOAD_MARGIN if now - self._last_too_late < wait else _MARGIN
-        if now + margin * (wait + run) > deadline:
+        margin = _OVERLOAD_MARGIN if now - self._last_too_late < seconds else _MARGIN
+        if now + margin * seconds > deadline:
             self._last_too_late = now
             self.counters.refusals += 1
-            raise TooLate(f"{self.name!r} is overloaded, and the call would take about {wait + run:.3g} s")
+            raise TooLate(f"{self.name!r} is overloaded, and the call would take about {seconds:.3g} s")
 
     def expected_wait(self, priority: Priority, share: Share, own: float) -> float:
         """About how many seconds a new job would wait, by what is known of those before it."""
@@ -239,7 +241,7 @@ class WorkerPool:
         job = self.queue.pop(least)
         if job is None:
             return None, 0
-        alone = not (self.running or self.queue.size or self.backlogs or job.priority < reserved)
+        alone = not (self.running or self.queue.size or job.priority < reserved)
         self.running[job] = None
         # A job on top of the workers gets only a part of each core, so it spreads over all of them.
         return job, self.workers if alone or len(self.running) > self.workers else 1

@@ -69,6 +69,10 @@ def internal_error(fault: BaseException, context: contextvars.Context | None = N
     return as_aionn_error(fault.with_traceback(None), "the engine")
 
 
+def as_internal_error(fault: BaseException, context: contextvars.Context | None = None) -> AionnError:
+    return fault if isinstance(fault, AionnError) else internal_error(fault, context)
+
+
 def _write(level: int, event: str, fields: dict[str, Any]) -> None:
     bound = getattr(sys.modules.get("structlog.contextvars"), "get_contextvars", dict)
     fields = {**bound(), **fields}

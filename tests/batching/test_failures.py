@@ -16,11 +16,10 @@ from aionn.testing import FakeDevice
 from tests.batching.support import DOUBLE, Recorder, lookup, occupied, rows, sizes, together
 from tests.support import fails, models, until
 
-# A call without a time limit takes a shorter way into its batch.
-both_ways = pytest.mark.parametrize("timeout", [None, 60])
+with_and_without_timeout = pytest.mark.parametrize("timeout", [None, 60])
 
 
-@both_ways
+@with_and_without_timeout
 @pytest.mark.parametrize("bad", [{0}, {15}, {3, 4, 11}, set(range(16))])
 async def test_a_failed_batch_is_split_until_the_bad_calls_stand_alone(engine, bad, timeout):
     model = await engine.load(lookup(), batch=True)
@@ -68,7 +67,7 @@ async def held_batch(engine, timeouts):
         yield device, model, calls, tasks
 
 
-@both_ways
+@with_and_without_timeout
 async def test_a_cancelled_call_leaves_a_running_batch_at_once(engine, timeout):
     async with held_batch(engine, [timeout] * 4) as (device, model, calls, tasks):
         for n in (0, 2):
@@ -89,7 +88,7 @@ async def test_an_expired_call_leaves_a_running_batch_at_once(engine):
     assert device.shapes[1:] == [(3, 2)]
 
 
-@both_ways
+@with_and_without_timeout
 async def test_the_run_is_stopped_when_all_its_calls_have_left(engine, timeout):
     async with held_batch(engine, [timeout] * 3) as (device, _, _, tasks):
         for task in tasks:
@@ -99,7 +98,7 @@ async def test_the_run_is_stopped_when_all_its_calls_have_left(engine, timeout):
         assert len(device.runs) == 2
 
 
-@both_ways
+@with_and_without_timeout
 async def test_a_call_that_stops_while_it_waits_is_never_run(engine, timeout):
     device = Recorder()
     model = await engine.load(models.parse(DOUBLE), devices=[device], batch=Batching(verify=False))
@@ -115,7 +114,7 @@ async def test_a_call_that_stops_while_it_waits_is_never_run(engine, timeout):
     assert [run["x"][:, 0].tolist() for run in device.runs] == [[2, 3]]
 
 
-@both_ways
+@with_and_without_timeout
 async def test_closing_cancels_calls_that_wait_and_calls_in_a_batch(engine, timeout):
     async with held_batch(engine, [timeout] * 3) as (device, model, _, tasks):
         tasks += [asyncio.ensure_future(model.run(rows(n), timeout=timeout)) for n in range(3)]
@@ -128,7 +127,7 @@ async def test_closing_cancels_calls_that_wait_and_calls_in_a_batch(engine, time
             await model.run(rows(0))
 
 
-@both_ways
+@with_and_without_timeout
 async def test_a_call_that_failed_in_a_batch_keeps_no_input_alive(engine, timeout):
     async def refused(x):
         with contextlib.suppress(aionn.BadDataError):

@@ -11,8 +11,8 @@ import numpy as np
 
 import aionn
 from tests.benchmarks.harness import Figure, main, medians, seconds_a_call
-from tests.cluster.namespace import NoNamespace, is_sealed, run_sealed
-from tests.cluster.nodes import two_nodes
+from tests.devices.ray.namespace import NoNamespace, is_sealed, run_sealed
+from tests.devices.ray.nodes import two_nodes
 from tests.support import models
 
 _MINILM_PATH = "AIONN_BENCHMARK_MINILM"

@@ -11,7 +11,7 @@ import onnx
 import aionn
 from tests.benchmarks.fences import race
 from tests.benchmarks.harness import Figure, main, medians
-from tests.plans.test_real_models import squeezenet
+from tests.execution.test_real_models import squeezenet
 from tests.support import models
 
 DEVICES = ("cpu", "openvino")

@@ -6,8 +6,8 @@ import pytest
 import aionn
 from aionn import ResultCode
 from aionn.testing import FakeDevice
+from tests.execution.support import chain
 from tests.memory.support import content, filled, roles
-from tests.plans.support import chain
 from tests.support import fails, models
 from tests.support.gate import Gate
 

@@ -7,8 +7,8 @@ import pytest
 
 import aionn
 from aionn import ResultCode
+from tests.execution.support import CHAIN_Y, OK, X, chain, devices_of, nonzero
 from tests.memory.support import Npu, content, filled, roles
-from tests.plans.support import CHAIN_Y, OK, X, chain, devices_of, nonzero
 from tests.support import attempts, fails, models
 
 

@@ -8,8 +8,8 @@ import pytest
 
 import aionn
 from aionn import ResultCode
+from tests.execution.support import X
 from tests.memory.support import Npu, content, filled, roles
-from tests.plans.support import X
 from tests.support import fails, models, until
 from tests.support.gate import begin
 
