@@ -189,7 +189,9 @@ async def test_closing_a_model_returns_its_memory_and_native_threads(minilm_path
 
         async def main():
             async with aionn.Engine(threads=3) as engine:
-                await (await engine.load(models.double())).aclose()
+                # The first use also reads in the runtime's code, which stays.
+                async with await engine.load(sys.argv[1]) as model:
+                    await succeed(model)
                 for use in (succeed, cancel, keep_an_error):
                     memory, threads = me.memory_info().rss, native_threads()
                     model = await engine.load(sys.argv[1])

@@ -51,7 +51,7 @@ async def test_a_call_goes_to_the_least_busy_replica_and_moves_when_that_dies(en
     model = await engine.load(models.double(), devices=[device])
     parked = [await begin(model.run(x(orders.PARK, n))) for n in range(4)]
     await puppet.reaches(f"run {orders.PARK}", 4)
-    replicas = device._lease.pool.roster.live
+    replicas = device._lease.pool.balancer.live
     assert (device.workers, [replica.busy for replica in replicas]) == (6, [2, 2])
 
     import ray
@@ -86,7 +86,7 @@ async def test_a_call_that_lost_a_replica_never_falls_back_into_this_process(eng
     model = await engine.load(models.double(), devices=[device], fallback=True)
     call = await begin(model.run(x(orders.PARK)))
     await puppet.reaches(f"run {orders.PARK}")
-    idle, busy = sorted(device._lease.pool.roster.live, key=lambda replica: replica.busy)
+    idle, busy = sorted(device._lease.pool.balancer.live, key=lambda replica: replica.busy)
     monkeypatch.setattr(idle, "programs", {})
     puppet.tell("fail in prepare")
     ray.kill(busy._actor)
@@ -157,6 +157,6 @@ async def test_a_node_dies_under_load_and_no_call_is_lost_or_wrong(cluster, tmp_
         # The model's files are gone, so the new node can only have it from the object store.
         add_second(cluster, cpus=4)
         await until(lambda: device.live_replicas == 2, 60)
-        await until(lambda: all(replica.served for replica in device._lease.pool.roster.live), 60)
+        await until(lambda: all(replica.served for replica in device._lease.pool.balancer.live), 60)
         going = False
     assert all(report == [(0, "ray:cpu", "NO_ERROR")] for report in answered)

@@ -67,9 +67,9 @@ async def test_calls_wait_only_so_long_for_a_replacement(engine, tmp_path, monke
     puppet = Puppet(tmp_path)
     model = await engine.load(models.double(), devices=[device := RayDevice(puppet)])
     pool = device._lease.pool
-    monkeypatch.setitem(vars(pool.order), "start_timeout", 0.5)
+    monkeypatch.setitem(vars(pool.spec), "start_timeout", 0.5)
     puppet.tell("hang in open")
-    ray.kill(pool.roster.live[0]._actor)
+    ray.kill(pool.balancer.live[0]._actor)
     await until(lambda: device.live_replicas == 0)
     assert not model.alive
     with fails("MISSED_DEADLINE_TRANSIENT", "MISSED_DEADLINE_PERSISTENT"):
