@@ -99,7 +99,7 @@ class Batcher:
         while len(calls) > 1 and loops.this_thread.spent < loops.TURN_BUDGET:
             taken, calls = calls[:size], calls[size:]
             for call in taken:
-                call.key = key
+                call.key, call.waiting_since = key, call.began
             self._end_wait(taken, now)
             batches, others = self._collate(shared, taken, now)
             left += others

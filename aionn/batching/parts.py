@@ -17,7 +17,7 @@ _BRIEF_SECONDS = 0.002
 
 
 async def run_in_parts(
-    shared: BatchContext, context: StepContext, inputs: Values, *, on_cpu: bool
+    shared: BatchContext, context: StepContext, inputs: Values, on_cpu: bool
 ) -> Values | None:
     """None if the proof does not cover this call, which must then run whole."""
     collator, size, pool = shared.verifier.collator, shared.verifier.settings.max_size, shared.copies_on

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import platform
 import threading
 from collections.abc import Callable, Mapping
@@ -146,10 +145,9 @@ class CpuProgram(Program):
             self._note_wanted(pooled, seconds)
         return outputs
 
-    def uninterrupted(self) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
-        """The quickest way, for runs that are too brief to cancel. It raises the runtime's own errors."""
-        run: Callable[..., dict[str, Any]] = getattr(self._first, "without_waiting", self._first)
-        return functools.partial(run, options=_run_options())
+    def uninterrupted(self) -> tuple[Runner, Any]:
+        """A runner and its options, for runs too brief to cancel. It raises the runtime's own errors."""
+        return getattr(self._first, "without_waiting", self._first), _run_options()
 
     def close(self) -> None:
         self.before_exit()

@@ -16,31 +16,39 @@ from aionn.planning import Plan
 from aionn.scheduling.pool import WorkerPool
 
 
-@dataclass(frozen=True, eq=False, kw_only=True, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class Deployment:
     """It never changes. A model takes another in one assignment, and frees this one after its last call.
 
     Attributes:
         devices: By the name in each step, with the CPU for the steps that the engine interprets.
         pools: Those of `devices`, each once, in the order of the steps.
+        can_fence: The plan has no dynamic temporary.
         first: What runs the first step, if a device does.
         cpu_step: The only step, if the whole model is on `cpu`.
         inline: Runs the model on the calling thread, if its cost does not depend on its data.
-        can_fence: The plan has no dynamic temporary.
-        takes_own_runs: The engine may start runs of its own on these devices.
     """
 
     plan: Plan
-    devices: Mapping[str, OpenDevice]
-    pools: tuple[WorkerPool, ...]
     programs: ProgramSet
-    can_fence: bool
-    takes_own_runs: bool
-    runner: WithFullFallback | None
-    first: DeviceRunner | None
-    cpu_step: ComputeStep | None
-    inline: InlineRunner | None
-    batcher: Batcher | None
+    devices: Mapping[str, OpenDevice]
+    pools: tuple[WorkerPool, ...] = ()
+    can_fence: bool = True
+    runner: WithFullFallback | None = None
+    first: DeviceRunner | None = None
+    cpu_step: ComputeStep | None = None
+    inline: InlineRunner | None = None
+    batcher: Batcher | None = None
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether a device is in another process, which one call's input may kill."""
+        return any(device.driver.remote for device in self.devices.values())
+
+    @property
+    def takes_own_runs(self) -> bool:
+        """Whether the engine may start runs of its own on these devices."""
+        return not any(device.driver._runs_only_for_callers for device in self.devices.values())
 
     def emptied(self) -> Deployment:
         """What a closed model keeps: the description, and nothing that holds weights."""

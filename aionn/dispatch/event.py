@@ -52,7 +52,7 @@ class ExecutionEvent(ThreadBoundEvent[Outputs]):
 
     async def wait(self) -> Outputs:
         await loops.wait(self._observe())
-        if self._call.has_logged:
+        if self._call.own_stats().has_logged:
             await loops.wait(self._model.runtime.logs_sent())
         try:
             outputs = await super().wait()
@@ -75,13 +75,8 @@ class ExecutionEvent(ThreadBoundEvent[Outputs]):
         if self._observed or not isinstance(error, AionnError) or isinstance(error, WorkCancelledError):
             return
         if self._process == os.getpid():
-            log.emit(
-                logging.ERROR,
-                "failure.unawaited",
-                self._call.variables,
-                code=error.code.name,
-                error=str(error),
-            )
+            fields = {"code": error.code.name, "error": str(error)}
+            log.emit(logging.ERROR, "failure.unawaited", self._call.variables, **fields)
 
 
 def _download(outputs: Outputs) -> Outputs:

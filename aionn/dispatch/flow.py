@@ -24,9 +24,9 @@ from aionn.dispatch.model import LoadedModel
 from aionn.execution.bindings import Bindings
 from aionn.execution.call import AT_FENCE, DONE, NEW, WAITING, Call
 from aionn.execution.context import StepContext, Values
-from aionn.execution.fences import OutputsWithGaps
 from aionn.execution.profiles import NO_PROFILE
 from aionn.execution.runner import DeviceRunner, Preempted, StepIO
+from aionn.execution.stats import CallStats
 from aionn.execution.steps import ComputeStep
 from aionn.scheduling import pool
 from aionn.telemetry import log
@@ -48,7 +48,8 @@ def submit(model: LoadedModel, call: Call, on_loop: bool = False) -> None:
         if model.refusal or runtime.refusal:
             model.check_usable()
         if is_observed(runtime.traces):
-            call.own_stats().spans = []
+            stats = call.own_stats()
+            stats.spans, stats.has_logged = [], True
         if call.dependencies is not None:
             _wait_at_fence(model, call)
         elif call.bindings is not None:
@@ -68,11 +69,7 @@ def route(model: LoadedModel, call: Call, on_loop: bool = False) -> None:
         return finish(model, call, None, call.stop_reason)
     batcher, inline, profile = deployment.batcher, deployment.inline, call.profile
 
-    if (
-        profile.tiny
-        and inline
-        and (call.deadline == math.inf or call.deadline > perf_counter() + TURN_BUDGET)
-    ):
+    if profile.tiny and inline and call.deadline > perf_counter() + TURN_BUDGET:
         if not on_loop:
             now = batcher is None and _is_link_on_idle_worker(model, call)
         elif call.bindings is not None and call.bindings.buffers:
@@ -91,14 +88,11 @@ def route(model: LoadedModel, call: Call, on_loop: bool = False) -> None:
     key = None if batcher is None else batcher.key_of(call)
     if not call.admitted:
         admit(deployment, call, key)
-    if call.deadline < math.inf:
-        _start_timer(model, call)
+    _start_timer(model, call)
     if batcher is not None and key is not None:
         batcher.add(call, key)
     elif batcher is not None and batcher.is_oversized(call):
-        parts = run_in_parts(
-            batcher.shared, call.start_running(), call.inputs, on_cpu=bool(deployment.cpu_step)
-        )
+        parts = run_in_parts(batcher.shared, call.start_running(), call.inputs, bool(deployment.cpu_step))
         _then(model, call, Fiber(parts), _after_parts)
     elif deployment.cpu_step is not None:
         _run_as_job(model, call, deployment.cpu_step)
@@ -134,10 +128,7 @@ def finish(model: LoadedModel, call: Call, results: Values | None, error: AionnE
         if error is None:
             assert results is not None
             model.counters.succeeded(seconds)
-            report = partial(stats.report, seconds, call.batch_wait)
-            outputs = (
-                Outputs(results, report) if call.gaps is None else OutputsWithGaps(results, report, call.gaps)
-            )
+            outputs = Outputs(results, partial(CallStats.report, stats, seconds, call.batch_wait), call.gaps)
         else:
             refused = isinstance(error, pool.Refused)
             error = explain(error, call, model.graph, stats.report(seconds, call.batch_wait))
@@ -148,10 +139,8 @@ def finish(model: LoadedModel, call: Call, results: Values | None, error: AionnE
             call.bindings.release_memory(succeeded=error is None)
         if stats.spans is not None:
             whole = stats.report(seconds, call.batch_wait)
-            publish(
-                runtime.traces,
-                Finished(model.graph.name, call.variables, call.began, whole, error, stats.spans),
-            )
+            finished = Finished(model.graph.name, call.variables, call.began, whole, error, stats.spans)
+            publish(runtime.traces, finished)
     except Exception as fault:  # The call is unregistered, so nothing else would end it.
         outputs, error = None, log.internal_error(fault, call.variables)
     finally:
@@ -191,11 +180,8 @@ def resume_on_loop(model: LoadedModel, call: Call) -> None:
 def _abort(model: LoadedModel, calls: list[Call], failure: BaseException) -> None:
     """End calls that `failure` may have left in no place. Ctrl-C is raised again."""
     is_interruption = not isinstance(failure, Exception)
-    error = (
-        WorkCancelledError(_INTERRUPTED)
-        if is_interruption
-        else log.as_internal_error(failure, calls[0].variables)
-    )
+    cause = WorkCancelledError(_INTERRUPTED) if is_interruption else failure
+    error = log.as_internal_error(cause, calls[0].variables)
     for call in calls:
         if is_interruption or len(calls) > 1:  # It may have been queued already.
             call.stop(error._again())
@@ -209,7 +195,7 @@ def _then(model: LoadedModel, call: Call, signal: Signal[Any], step: Callable[..
 
 
 def _start_timer(model: LoadedModel, call: Call) -> None:
-    if call.timer is None:
+    if call.deadline < math.inf and call.timer is None:
         call.timer = model.runtime.clock.call_at(call.deadline, call.expire)
 
 
@@ -226,8 +212,7 @@ def _wait_at_fence(model: LoadedModel, call: Call) -> None:
     # It holds no place while it waits, so a full queue does not turn it away afterwards.
     call.admitted = True
     call.move(AT_FENCE, dependencies.end_wait)
-    if call.deadline < math.inf:
-        _start_timer(model, call)
+    _start_timer(model, call)
     dependencies.when_ready(partial(guarded, _leave_fence, model, call))
     if call.stop_reason is not None:
         dependencies.end_wait(call)
@@ -272,8 +257,7 @@ def _read_inputs(model: LoadedModel, call: Call, on_loop: bool) -> None:
     cpu = model.runtime.cpu.pool
     if not call.admitted:
         admit(model.deployment, call, None, converts_on=cpu)
-    if call.deadline < math.inf:
-        _start_timer(model, call)
+    _start_timer(model, call)
     job = call.start_running().offload(cpu, partial(bindings.read, call.gaps))
     return _then(model, call, job, lambda *_: _after_read(model, call, job.result(), False))
 

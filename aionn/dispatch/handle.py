@@ -65,7 +65,7 @@ class ModelHandle:
                     await loops.wait(call)
             except BaseException as interruption:
                 await loops.stop_and_wait(call, call.cancel, interruption)
-        if call.has_logged:
+        if call.stats and call.stats.has_logged:
             await loops.wait(model.runtime.logs_sent())
         try:
             return call.result()

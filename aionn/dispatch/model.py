@@ -10,9 +10,11 @@ from aionn.dispatch.deployment import Deployment
 from aionn.execution.call import Call
 from aionn.execution.context import StepContext
 from aionn.execution.profiles import Profiles
+from aionn.execution.programs import ProgramSet
 from aionn.execution.runtime import FORKED, OpenDevice, Runtime
 from aionn.graph import Graph
 from aionn.inputs import ColumnMatcher
+from aionn.planning import Plan
 from aionn.telemetry.counters import Counters
 from aionn.types.errors import BadStateError
 from aionn.types.report import Measurement
@@ -26,7 +28,7 @@ def models_of(runtime: Runtime) -> list[LoadedModel]:
 
 
 class LoadedModel:
-    """Its loader sets `deployment` before anything else sees it.
+    """Its loader sets `deployment` and `verifier` before anything else sees it.
 
     Attributes:
         explicit: It was loaded with a device list.
@@ -36,22 +38,10 @@ class LoadedModel:
         refusal: Why it takes no more calls.
     """
 
-    deployment: Deployment
-
-    def __init__(
-        self,
-        runtime: Runtime,
-        graph: Graph,
-        matcher: ColumnMatcher,
-        verifier: BatchVerifier | None,
-        *,
-        explicit: bool,
-    ) -> None:
-        self.runtime = runtime
-        self.graph = graph
-        self.matcher = matcher
-        self.verifier = verifier
-        self.explicit = explicit
+    def __init__(self, runtime: Runtime, graph: Graph, matcher: ColumnMatcher, explicit: bool) -> None:
+        self.runtime, self.graph, self.matcher, self.explicit = runtime, graph, matcher, explicit
+        self.deployment = Deployment(Plan(steps=()), ProgramSet(runtime), {})
+        self.verifier: BatchVerifier | None = None
         self.profiles = Profiles()
         self.counters = Counters()
         self.calls: dict[Call, Deployment | None] = {}
@@ -64,13 +54,14 @@ class LoadedModel:
         if refusal := self.runtime.refusal or self.refusal:
             raise BadStateError(f"{self.graph.name} {FORKED}" if self.runtime.forked else refusal)
 
-    async def swap(self, deployment: Deployment) -> None:
-        """Give new calls to `deployment`, and wait until the old one has no lease. The caller frees that."""
+    async def swap(self, deployment: Deployment) -> Deployment:
+        """Give new calls to `deployment`. Once the old one has no lease, return it to be freed."""
         old, self.deployment = self.deployment, deployment
         self.profiles.clear()
         for call, lease in self.calls.copy().items():
             if lease is old:
                 await ended(call)
+        return old
 
     def devices_of(self, role: TensorSpec) -> set[OpenDevice]:
         """Where an input is read or an output is written, with `cpu` for all that the host does."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import math
 from collections.abc import Callable
 from contextvars import copy_context
 from functools import partial
@@ -62,24 +61,22 @@ class Call(Signal[Outputs]):
         gaps: What the stages of its chain left unwritten in their buffers.
     """
 
+    # Most calls never set these, and a tiny one would pay for each assignment.
+    dependencies: Dependencies | None = None
+    interrupt: Callable[[Call], object] | None = None
+    gaps: Gaps | None = None
+    key: BatchKey | None = None
+    admitted, may_batch, preemptions, batch_wait, waiting_since = False, True, 0, 0.0, 0.0
+
     def __init__(self, options: Options, inputs: Values, profile: Profile, bindings: Bindings | None) -> None:
-        # Every field is set here, since Python reads a default of the class several times more slowly.
         Signal.__init__(self)
         self.options, self.inputs, self.profile, self.bindings = options, inputs, profile, bindings
-        self.state = NEW
-        self.variables = copy_context()
-        self.began = self.arrival = self.waiting_since = perf_counter()
-        self.allowed = math.inf if options.timeout is None else options.timeout
-        self.deadline = self.began + self.allowed
-        self.dependencies: Dependencies | None = None
+        self.state, self.variables = NEW, copy_context()
+        self.began = self.arrival = now = perf_counter()
+        self.allowed, self.deadline = options.timeout, now + options.timeout
         self.stop_reason: AionnError | None = None
-        self.interrupt: Callable[[Call], object] | None = None
         self.timer: Timer | None = None
         self.stats: CallStats | None = None
-        self.gaps: Gaps | None = None
-        self.key: BatchKey | None = None
-        self.admitted, self.may_batch = False, True
-        self.preemptions, self.batch_wait = 0, 0.0
 
     @classmethod
     def bound(cls, options: Options, bindings: Bindings, dependencies: Dependencies | None = None) -> Call:
@@ -113,11 +110,6 @@ class Call(Signal[Outputs]):
         if (stats := self.stats) is None:
             stats = self.stats = CallStats()
         return stats
-
-    @property
-    def has_logged(self) -> bool:
-        """Whether events of its own may be on their way to the application's handlers."""
-        return (stats := self.stats) is not None and (stats.has_logged or stats.spans is not None)
 
     def stop(self, reason: AionnError) -> None:
         """Any thread may call it, at any time."""

@@ -7,6 +7,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from contextvars import Context
+from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
 from typing import Any, TypeVar
@@ -30,6 +31,7 @@ _OWN_INDEX = -1
 _SURE_SHARE = 0.8
 
 
+@dataclass(eq=False)
 class StepContext:
     """One is made for each run of a plan. Inner plans get copies, which share `stats`.
 
@@ -39,23 +41,14 @@ class StepContext:
         arrival: The place in every queue. Later steps keep that of the first.
     """
 
-    may_fall_back = has_device_values = one_thread = _repeats = False
+    options: Options
+    stats: CallStats
+    variables: Context
+    arrival: float
+    deadline: float = math.inf
+    stopped: Signal[None] = field(default_factory=Signal)
     _step: int | None = _OWN_INDEX
-
-    def __init__(
-        self,
-        options: Options,
-        stats: CallStats,
-        variables: Context,
-        arrival: float,
-        deadline: float = math.inf,
-    ) -> None:
-        self.options = options
-        self.stats = stats
-        self.variables = variables
-        self.arrival = arrival
-        self.deadline = deadline
-        self.stopped: Signal[None] = Signal()
+    may_fall_back = has_device_values = one_thread = _repeats = False
 
     def with_new_stats(self) -> StepContext:
         """For a run that is reported apart, or not at all."""

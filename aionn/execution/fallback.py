@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NamedTuple, Protocol
 
@@ -56,13 +57,13 @@ class Deferred:
         return prepared.result()
 
 
+@dataclass(eq=False)
 class Fallback:
-    def __init__(self, model: str, quarantine: Quarantine, here: Deferred, in_quarantine: Deferred) -> None:
-        self.quarantine = quarantine
-        self._model = model
-        self._here = here
-        self._warned = False
-        self._in_quarantine = in_quarantine
+    _model: str
+    quarantine: Quarantine
+    _here: Deferred
+    _in_quarantine: Deferred
+    _warned: bool = False
 
     async def plan(self, context: StepContext) -> Runnable:
         return await (self._in_quarantine if self.quarantine.entered else self._here).get(context)

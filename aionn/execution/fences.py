@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,6 @@ from aionn.memory.gaps import Gaps
 from aionn.types.arguments import check_seconds
 from aionn.types.errors import BadDataError, OpFailedError
 from aionn.types.outputs import Outputs
-from aionn.types.report import Report
 
 # Beyond this many links, a failure's cause is the first failure, so that its traceback stays printable.
 _LONGEST_CAUSE_CHAIN = 8
@@ -23,23 +22,11 @@ class _DependencyFailed(OpFailedError):
     links = 1
 
 
-class OutputsWithGaps(Outputs):
-    """The outputs of a stage whose chain has left part of a buffer unwritten, for the stages after it."""
-
-    __slots__ = ("gaps",)
-
-    def __init__(self, values: dict[str, Any], report: Callable[[], Report], gaps: Gaps) -> None:
-        super().__init__(values, report)
-        self.gaps = gaps
-
-
 class Dependencies:
     __slots__ = ("_callback", "_pending", "events", "timeout_after")
 
     def __init__(self, events: Any, timeout_after: Any) -> None:
-        self.timeout_after = (
-            None if timeout_after is None else check_seconds("timeout_after_fence", timeout_after)
-        )
+        self.timeout_after = check_seconds("timeout_after_fence", timeout_after)
         if type(events) is not list and (not isinstance(events, Iterable) or hasattr(events, "__await__")):
             raise BadDataError(f"events must be a list, such as [event], not {events!r:.80}")
         self.events = list(map(as_event, events))
@@ -90,10 +77,11 @@ class Dependencies:
         chains = []
         for event in events:
             value = event._signal.result()
-            if type(value) is OutputsWithGaps:
-                chains.append(value.gaps)
-            elif type(value) is list and value and isinstance(value[0], Outputs):  # From `asyncio.gather`.
-                chains += [item.gaps for item in value if type(item) is OutputsWithGaps]
+            # A list may be from `asyncio.gather`.
+            is_list = type(value) is list and value and type(value[0]) is Outputs
+            for item in value if is_list else (value,):
+                if type(item) is Outputs and item._gaps is not None:
+                    chains.append(item._gaps)
         return Gaps.joined(chains) if chains else None
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from time import perf_counter
+from typing import Any
 
 from aionn.concurrency.loops import this_thread
 from aionn.execution.context import StepContext, Values
@@ -17,19 +19,20 @@ _LOOP_OVERHEAD = 0.000003
 _ONE_RUN_ON_THE_CPU = ((0, "cpu", ResultCode.NO_ERROR),)
 
 
+@dataclass(eq=False, slots=True)
 class InlineRunner:
     """`ended` is when its last run did."""
 
-    def __init__(self, run: Callable[[Values], Values], cpu: Counters) -> None:
-        self._run = run
-        self._cpu = cpu
-        self.ended = 0.0
+    _run: Callable[[Values, Any], Values]
+    _options: Any
+    _cpu: Counters
+    ended: float = 0.0
 
     def run(self, inputs: Values, stats: CallStats, on_loop: bool) -> Values | None:
         """None if it failed. As a job, the call may then wait for memory, or gets its error."""
         began = perf_counter()
         try:
-            results = self._run(inputs)
+            results = self._run(inputs, self._options)
         except Exception:
             return None
         self.ended = ended = perf_counter()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from aionn.types.arguments import check_seconds
@@ -28,6 +29,6 @@ class Options:
         self, timeout: Any, priority: Any, loop_timeout: Any, scratch: Scratch | None = None
     ) -> None:
         self.scratch = scratch
-        self.timeout = check_seconds("timeout", timeout)
+        self.timeout = math.inf if (seconds := check_seconds("timeout", timeout)) is None else seconds
         self.priority = check_priority(priority)
         self.loop_timeout = check_seconds("loop_timeout", loop_timeout)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable
 
 from aionn.concurrency import machine
@@ -19,14 +20,11 @@ from aionn.scheduling.queue import Share
 class ProgramSet:
     def __init__(self, runtime: Runtime) -> None:
         self.programs: list[Program] = []
-        self.shares: dict[OpenDevice, Share] = {}
+        self.shares: dict[OpenDevice, Share] = defaultdict(Share)
         self.quarantine = Quarantine(runtime)
         self._runtime = runtime
         self._breakers: list[CircuitBreaker] = []
         self._preparing: set[Signal[Runnable]] = set()
-
-    def share(self, device: OpenDevice) -> Share:
-        return self.shares.setdefault(device, Share())
 
     def new_breaker(self) -> CircuitBreaker:
         self._breakers.append(breaker := CircuitBreaker(self._runtime.rest_seconds))

@@ -9,17 +9,16 @@ from aionn.execution.runtime import OpenDevice, Runtime
 
 
 class Quarantine:
-    """One for each model, so that a killer does not take other models' fallbacks down with it."""
+    """One for each model, so that a killer does not take other models' fallbacks down with it.
+
+    Once `entered`, it stays so: nothing tells whether the model is safe again.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         self.entered = False
         self.devices: list[OpenDevice] = []
         self._runtime = runtime
         self._opening = threading.Lock()
-
-    def enter(self) -> None:
-        """For good: nothing tells whether the model is safe again."""
-        self.entered = True
 
     def hosts(self) -> list[OpenDevice]:
         """The two host devices. Each starts its child on first use."""

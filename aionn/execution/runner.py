@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Mapping
+from dataclasses import InitVar, dataclass, field
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -75,33 +76,26 @@ class Preempted(OpFailedError):
     """The run was stopped for a more urgent call, and will be begun again."""
 
 
+@dataclass(eq=False)
 class DeviceRunner:
     """A program with its device. `sizer` is None for a driver of our own that allocates its outputs.
 
     `staying` are the outputs that go into the device's own memory, with their types.
     """
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        device: OpenDevice,
-        program: Program,
-        index: int,
-        share: Share,
-        graph: Graph | None = None,
-        sizer: Sizer | None = None,
-        staying: Mapping[str, np.dtype[Any]] = {},
-    ) -> None:
-        self.runtime = runtime
-        self.device = device
-        self.program = program
-        self.index = index
-        self.sizer = sizer
-        self.staying = staying
-        self.share = share
+    runtime: Runtime
+    device: OpenDevice
+    program: Program
+    index: int
+    share: Share
+    graph: InitVar[Graph | None] = None
+    sizer: Sizer | None = None
+    staying: Mapping[str, np.dtype[Any]] = field(default_factory=dict)
+
+    def __post_init__(self, graph: Graph | None) -> None:
         self._has_loop = graph is not None and graph.has_loop
         self._fixed_cost = graph is not None and graph.fixed_cost
-        self._footprint = None if graph is None else Footprint(graph, runtime.memory_limit)
+        self._footprint = None if graph is None else Footprint(graph, self.runtime.memory_limit)
         self._costs = Costs()
 
     async def attempt(self, context: StepContext, io: StepIO) -> Values:
@@ -236,9 +230,7 @@ class DeviceRunner:
         specs = self.sizer.specs if self.sizer and self.device.driver.keeps_temporaries else {}
         outputs = (name for name in context.kept_on_device if name in specs and name not in io.targets)
         kept = {}
-        for name, dtype in (
-            {name: device_dtype(specs[name]) for name in outputs} | dict(self.staying)
-        ).items():
+        for name, dtype in {**{name: device_dtype(specs[name]) for name in outputs}, **self.staying}.items():
             # An output that finds no room there goes to the host, as it would if no stage had asked for it.
             with contextlib.suppress(*[] if name in self.staying else [Exception]):
                 if dtype is not None and (tensor := self.device.driver.allocate(dtype, None)) is not None:
@@ -247,10 +239,8 @@ class DeviceRunner:
 
     def _as_error(self, failure: BaseException) -> AionnError:
         error = as_aionn_error(failure, f"device {self.device.name!r}")
-        if error.report is None:
-            return error
-        # It has ended another call already, and a driver has raised the same object again.
-        return error._again()
+        # One with a report has ended another call already, and a driver has raised the same object again.
+        return error if error.report is None else error._again()
 
 
 def _check_room(results: Values, targets: Mapping[str, Any]) -> None:

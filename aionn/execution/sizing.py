@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Set
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,23 +15,19 @@ from aionn.types.errors import over_memory_limit
 from aionn.types.tensors import Array, Shape, TensorSpec
 
 
+@dataclass(eq=False)
 class Sizer:
     """Knows which shapes follow from the plan's inputs, and remembers what it learned of the others."""
 
-    def __init__(
-        self,
-        specs: Mapping[str, TensorSpec],
-        formulas: Mapping[str, ShapeFormula],
-        temporaries: Set[str],
-        memory_limit: int,
-    ) -> None:
-        self.specs = specs
-        self._formulas = formulas
-        self._temporaries = temporaries
-        self._memory_limit = memory_limit
+    specs: Mapping[str, TensorSpec]
+    _formulas: Mapping[str, ShapeFormula]
+    _temporaries: Set[str]
+    _memory_limit: int
+
+    def __post_init__(self) -> None:
         self._dtypes = {
             name: spec.dtype
-            for name, spec in specs.items()
+            for name, spec in self.specs.items()
             if spec.kind == "tensor" and spec.dtype is not None and spec.dtype.kind != "O"
         }
         self._learned: dict[str, int] = {}

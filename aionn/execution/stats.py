@@ -15,7 +15,7 @@ class CallStats:
     Attributes:
         spans: What ran and when, if a trace or a debug log observes the call.
         threads: How many the last run could use.
-        has_logged: An event was logged for the call, which should reach its handlers before its await ends.
+        has_logged: The call has log events or spans, which should reach its handlers before its await ends.
         kept_on_device: The outputs that a later stage has asked for, which need not come to the host.
     """
 

@@ -3,49 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any
 
 from aionn.execution.bindings import too_small
 from aionn.execution.breaker import CircuitBreaker
 from aionn.execution.context import StepContext, Values
+from aionn.execution.custom import AsyncOpRunner
 from aionn.execution.fallback import DeviceSkipped, Failure, Fallback, NeedsFullFallback
 from aionn.execution.policy import Next, Situation, decide
-from aionn.execution.runner import StepIO
-from aionn.execution.runtime import OpenDevice
-from aionn.execution.sizing import Sizer, outgrown_targets
+from aionn.execution.runner import DeviceRunner, StepIO
+from aionn.execution.sizing import outgrown_targets
 from aionn.scheduling.pool import Refused
 from aionn.types.codes import ResultCode
 from aionn.types.errors import AionnError, OpFailedError, OutputInsufficientSizeError
 
 
-class Runner(Protocol):
-    @property
-    def index(self) -> int: ...
-
-    @property
-    def device(self) -> OpenDevice: ...
-
-    @property
-    def sizer(self) -> Sizer | None: ...
-
-    async def attempt(self, context: StepContext, io: StepIO) -> Values: ...
-
-
+@dataclass(eq=False)
 class ComputeStep:
-    """`fallback` runs the step's graph on the CPU. A step that is there has none, and no `breaker`."""
+    """`_fallback` runs the step's graph on the CPU. A step that is there has none, and no `_breaker`."""
 
-    def __init__(
-        self,
-        runner: Runner,
-        fallback: Fallback | None = None,
-        breaker: CircuitBreaker | None = None,
-        *,
-        whole_model: bool,
-    ) -> None:
-        self.runner = runner
-        self._fallback = fallback
-        self._breaker = breaker
-        self._whole_model = whole_model
+    runner: DeviceRunner | AsyncOpRunner
+    _whole_model: bool
+    _fallback: Fallback | None = None
+    _breaker: CircuitBreaker | None = None
 
     async def run(
         self, context: StepContext, inputs: Values, targets: Mapping[str, Any], plan_inputs: Values
@@ -62,7 +43,7 @@ class ComputeStep:
                 results = await runner.attempt(context, io)
             except AionnError as error:
                 if error.code is ResultCode.DEAD_OBJECT and runner.device.driver.remote and self._fallback:
-                    self._fallback.quarantine.enter()
+                    self._fallback.quarantine.entered = True
                 # Its job holds it, and that cycle would keep inputs and buffers until a collection.
                 error.__traceback__ = error.__context__ = None
                 if (then := self.judge(context, io, error)) is Next.RETRY:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,14 +18,12 @@ def is_untyped(spec: TensorSpec) -> bool:
     return spec.dtype is None
 
 
+@dataclass(eq=False)
 class UntypedStep:
-    def __init__(
-        self, index: int, names: Sequence[str], plan_for: Callable[[dict[str, TensorSpec]], Deferred]
-    ) -> None:
-        self._index = index
-        self._names = names
-        self._plan_for = plan_for
-        self._plans: dict[tuple[TensorSpec, ...], Deferred] = {}
+    _index: int
+    _names: Sequence[str]
+    _plan_for: Callable[[dict[str, TensorSpec]], Deferred]
+    _plans: dict[tuple[TensorSpec, ...], Deferred] = field(default_factory=dict)
 
     async def run(
         self, context: StepContext, inputs: Values, targets: Mapping[str, Any], plan_inputs: Values

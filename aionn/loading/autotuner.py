@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -15,12 +14,9 @@ from aionn.dispatch.model import LoadedModel
 from aionn.execution.context import StepContext, Values
 from aionn.execution.fallback import Runnable
 from aionn.execution.options import Options
-from aionn.execution.plans import Prepared
 from aionn.execution.stats import CallStats
 from aionn.inputs import read_value
 from aionn.inputs.samples import make_up_inputs
-from aionn.loading.plan_builder import PlanBuilder
-from aionn.planning import Plan
 from aionn.telemetry import log
 from aionn.types.codes import Priority, ResultCode
 from aionn.types.compare import OTHER_HARDWARE, difference
@@ -41,74 +37,69 @@ _SECONDS_TO_COMPARE = 1.0
 _LONGEST_RUN = 60.0
 
 
-@dataclass
+@dataclass(eq=False)
 class _Candidate:
+    """`note` says why it has no time. Without a `plan`, it could not be prepared or would change nothing."""
+
+    devices: tuple[str, ...]
     speeds: Speeds
-    builder: PlanBuilder
-    prepared: Prepared
+    plan: Runnable | None = None
+    steps: int = 0
+    note: str | None = None
     seconds: float = math.inf
-    faulty: bool = False
+
+    @classmethod
+    def of(cls, deployment: Deployment, speeds: Speeds) -> _Candidate:
+        assert deployment.runner is not None
+        return cls(tuple(deployment.devices), speeds, deployment.runner.plan, len(deployment.plan.steps))
+
+    def measurement(self, *, chosen: bool) -> Measurement:
+        seconds = self.seconds if self.seconds < math.inf else None
+        return Measurement(
+            devices=self.devices, steps=self.steps, seconds=seconds, chosen=chosen, note=self.note
+        )
 
 
 class Autotuner:
-    """Prepares each candidate plan, compares it with the one in use, and frees or deploys it."""
+    """Prepares each candidate plan, compares it with the one in use, and frees or deploys it.
+
+    `conclusive` is whether its outcome is worth remembering.
+    """
 
     def __init__(
         self,
         model: LoadedModel,
-        current: tuple[PlanBuilder, Prepared],
-        prepare: Callable[[Speeds], tuple[PlanBuilder, Prepared]],
-        deploy: Callable[[PlanBuilder, Prepared], Deployment],
+        deploy: Callable[[Speeds], Deployment],
         samples: Sequence[Values] | None,
         variables: Context,
     ) -> None:
+        self._model, self._deploy, self._samples = model, deploy, samples
         self.context = StepContext(Options(None, Priority.LOW, None), CallStats(), variables, 0.0)
-        self._deploy = deploy
-        # Whether its outcome is worth remembering.
         self.conclusive = True
-        self._model = model
-        self._current = _Candidate({}, *current)
-        self._prepare = prepare
-        self._samples = samples
+        self.current = _Candidate.of(model.deployment, {})
+        self._candidates = [self.current]
         self._expected: list[Values] = []
-        self._results: list[tuple[_Candidate | None, Measurement]] = []
-
-    @property
-    def speeds(self) -> Speeds:
-        return self._current.speeds
 
     async def run(self, devices: Sequence[str]) -> tuple[Measurement, ...]:
+        first, measured = self.current, {}
         try:
             self._model.check_usable()
             if (obstacle := await self._learn_answers()) is not None:
                 self._log(logging.WARNING, "placement.unmeasured", reason=obstacle)
-                self.conclusive = False
-                return (dataclasses.replace(_describe(self._current.prepared.plan, obstacle), chosen=True),)
-            self._record(self._current)
-            first, measured = self._current, {}
+                self.conclusive, first.note = False, obstacle
+                return (first.measurement(chosen=True),)
             for device in devices:
-                if (seconds := await self._try_plan(device, {device: _FAVOURED})) is not None:
-                    measured[device] = (
-                        max(first.seconds / seconds, 0.01) if first.seconds < math.inf else _FAVOURED
-                    )
+                if (seconds := await self._try_plan(device, {device: _FAVOURED})) < math.inf:
+                    measured[device] = max(first.seconds / seconds, 0.01) if first.note is None else _FAVOURED
             # The winner may leave nodes to the CPU that another device computes faster.
-            if sum(speed > 1 for speed in measured.values()) > 1 and not self._current.prepared.plan.simple:
+            if sum(speed > 1 for speed in measured.values()) > 1 and not self._model.deployment.plan.simple:
                 await self._try_plan(", ".join(measured), measured)
         except (WorkCancelledError, BadStateError):  # The model was closed.
             self.conclusive = False
             return ()
-        if self._current.seconds == math.inf and not self._current.faulty:
-            self._record(self._current, "there was no other plan to time it against")
-        results = tuple(
-            result
-            if candidate is None
-            else dataclasses.replace(
-                result,
-                seconds=candidate.seconds if candidate.seconds < math.inf else None,
-                chosen=candidate is self._current,
-            )
-            for candidate, result in self._results
-        )
+        if self.current.seconds == math.inf:
+            self.current.note = self.current.note or "there was no other plan to time it against"
+        results = tuple(each.measurement(chosen=each is self.current) for each in self._candidates)
         self._log(logging.INFO, "placement.measured", results=results)
         return results
 
@@ -119,12 +110,11 @@ class Autotuner:
         try:
             if self._samples is None:
                 self._samples = [await model.runtime.background.call(self._make_up)]
+            reference, deployment = self.current.plan, model.deployment
             # A model that its user keeps in other processes must not be tried in this one.
-            is_on_hosts = all(model.runtime.is_host(device) for device in model.deployment.devices.values())
-            kept_away = any(device.driver.remote for device in model.deployment.devices.values())
-            reference: Runnable = self._current.prepared
-            if not (is_on_hosts or kept_away) and (runner := model.deployment.runner) is not None:
-                reference = await runner.fallback.plan(self.context)
+            is_on_hosts = all(map(model.runtime.is_host, deployment.devices.values()))
+            if not (is_on_hosts or deployment.is_remote) and deployment.runner is not None:
+                reference = await deployment.runner.fallback.plan(self.context)
             for sample in self._samples:
                 first, _ = await self._run(reference, sample)
                 second, _ = await self._run(reference, sample)
@@ -139,40 +129,36 @@ class Autotuner:
 
     def _make_up(self) -> Values:
         specs = self._model.graph.inputs
-        return {
-            name: read_value(specs[name], value)
-            for name, value in make_up_inputs(specs, {}, {}, seed=0).items()
-        }
+        made_up = make_up_inputs(specs, {}, {}, seed=0)
+        return {name: read_value(specs[name], value) for name, value in made_up.items()}
 
-    async def _try_plan(self, label: str, speeds: Speeds) -> float | None:
-        """The candidate's time, if it is right."""
+    async def _try_plan(self, label: str, speeds: Speeds) -> float:
+        """The candidate's time, or infinity if it is not right."""
         self.context.raise_if_stopped()
+        model, current = self._model, self.current
         try:
-            candidate = unused = _Candidate(
-                speeds, *await self._model.runtime.loads.call(lambda: self._prepare(speeds))
-            )
+            unused = await model.runtime.loads.call(lambda: self._deploy(speeds))
         except AionnError as error:
             self._note_failure(error)
-            note = f"it cannot prepare the model: {error}"
-            self._results.append((None, Measurement(devices=(label,), steps=0, note=note)))
-            self._warn((label,), note)
-            return None
+            self._candidates.append(candidate := _Candidate((label,), speeds))
+            self._reject(candidate, f"it cannot prepare the model: {error}")
+            return math.inf
         try:
-            if _devices(candidate.prepared.plan) == _devices(self._current.prepared.plan):
-                if label not in _devices(self._current.prepared.plan):
-                    note = "it supports no part that would pay for its hand-off"
-                    self._results.append((None, Measurement(devices=(label,), steps=0, note=note)))
-                    return None
-                await self._compare([self._current])
-                return self._current.seconds if self._current.seconds < math.inf else None
-            self._record(candidate)
-            await self._compare([self._current, candidate])
-            if candidate.seconds < _CLEAR_GAIN * self._current.seconds:
-                unused, self._current = self._current, candidate
-                await self._model.swap(self._deploy(candidate.builder, candidate.prepared))
-            return candidate.seconds if candidate.seconds < math.inf else None
+            candidate = _Candidate.of(unused, speeds)
+            if candidate.devices != current.devices:
+                self._candidates.append(candidate)
+                await self._compare([current, candidate])
+                if candidate.seconds < _CLEAR_GAIN * current.seconds:
+                    self.current, unused = candidate, await model.swap(unused)
+                return candidate.seconds
+            if label in current.devices:
+                await self._compare([current])
+                return current.seconds
+            note = "it supports no part that would pay for its hand-off"
+            self._candidates.append(_Candidate((label,), speeds, note=note))
+            return math.inf
         finally:
-            await unused.builder.programs.retire()
+            await unused.programs.retire()
 
     async def _compare(self, candidates: list[_Candidate]) -> None:
         """They take turns, so that a noisy moment hits both. One that fails or is wrong drops out."""
@@ -183,11 +169,7 @@ class Autotuner:
             for candidate in candidates.copy():
                 if (fault := await self._time(candidate, check=rounds == 1)) is not None:
                     candidates.remove(candidate)
-                    candidate.seconds = math.inf
-                    self._record(candidate, fault)
-                    if not candidate.faulty:
-                        self._warn(_devices(candidate.prepared.plan), fault)
-                    candidate.faulty = True
+                    self._reject(candidate, fault)
             if rounds >= _FEWEST_ROUNDS and perf_counter() - began > _SECONDS_TO_COMPARE:
                 break
 
@@ -195,7 +177,7 @@ class Autotuner:
         total = 0.0
         for sample, expected in zip(self._samples or (), self._expected, strict=True):
             try:
-                results, seconds = await self._run(candidate.prepared, sample)
+                results, seconds = await self._run(candidate.plan, sample)
             except AionnError as error:
                 self.context.raise_if_stopped()
                 self._note_failure(error)
@@ -206,8 +188,9 @@ class Autotuner:
         candidate.seconds = min(candidate.seconds, total / len(self._expected))
         return None
 
-    async def _run(self, plan: Runnable, sample: Values) -> tuple[Values, float]:
+    async def _run(self, plan: Runnable | None, sample: Values) -> tuple[Values, float]:
         """The time includes every hand-off, but not the wait behind other calls."""
+        assert plan is not None
         clock = self._model.runtime.clock
         with self.context.with_new_stats().scope() as context:
             context.arrival = perf_counter()
@@ -222,20 +205,10 @@ class Autotuner:
         # These two are how a device refuses a graph, which it would do again.
         self.conclusive &= error.code in (ResultCode.BAD_DATA, ResultCode.OP_FAILED)
 
-    def _warn(self, devices: Sequence[str], reason: str) -> None:
-        self._log(logging.WARNING, "placement.faulty", devices=list(devices), reason=reason)
+    def _reject(self, candidate: _Candidate, reason: str) -> None:
+        if candidate.note is None:
+            self._log(logging.WARNING, "placement.faulty", devices=list(candidate.devices), reason=reason)
+        candidate.seconds, candidate.note = math.inf, reason
 
     def _log(self, level: int, event: str, **fields: object) -> None:
         log.emit(level, event, self.context.variables, model=self._model.graph.name, **fields)
-
-    def _record(self, candidate: _Candidate, note: str | None = None) -> None:
-        self._results = [entry for entry in self._results if entry[0] is not candidate]
-        self._results.append((candidate, _describe(candidate.prepared.plan, note)))
-
-
-def _devices(plan: Plan) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(step.device for inner in plan._with_bodies() for step in inner.steps))
-
-
-def _describe(plan: Plan, note: str | None) -> Measurement:
-    return Measurement(devices=_devices(plan), steps=len(plan.steps), note=note)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from aionn.batching.batch import BatchContext
@@ -14,59 +14,56 @@ from aionn.dispatch.deployment import Deployment
 from aionn.dispatch.model import LoadedModel
 from aionn.execution.fallback import WithFullFallback
 from aionn.execution.inline import InlineRunner
-from aionn.execution.plans import Prepared, SimplePlan
+from aionn.execution.plans import SimplePlan
 from aionn.execution.runner import DeviceRunner
-from aionn.execution.runtime import OpenDevice
 from aionn.execution.steps import ComputeStep
-from aionn.loading.plan_builder import PlanBuilder
+from aionn.loading.plan_builder import PlanBuilder, Ranked
 
 
-def deploy(
-    model: LoadedModel,
-    builder: PlanBuilder,
-    prepared: Prepared,
-    offered: Sequence[OpenDevice],
-    *,
-    may_fall_back: bool,
-) -> Deployment:
-    runtime, graph, programs = model.runtime, model.graph, builder.programs
-    by_name = {device.name: device for device in (runtime.reference, *offered, *programs.quarantine.devices)}
-    plans = list(prepared.plan._with_bodies())
-    devices = {step.device: by_name.get(step.device, runtime.cpu) for plan in plans for step in plan.steps}
-    shares = {device.pool: programs.share(device) for device in devices.values()}
-    takes_own_runs = not any(device.driver._runs_only_for_callers for device in devices.values())
+def deploy(model: LoadedModel, builder: PlanBuilder, offered: Ranked, *, may_fall_back: bool) -> Deployment:
+    """Blocks. If it fails, it leaves nothing open."""
+    runtime, graph = model.runtime, model.graph
+    try:
+        prepared = builder.prepare(graph, offered, whole_model=True)
+    except BaseException:
+        builder.programs.close()
+        raise
+    plan = prepared.plan
+    by_name = {device.name: device for device, _ in (*builder.hosts(), *offered)}
+    plans = list(plan._with_bodies())
+    devices = {step.device: by_name.get(step.device, runtime.cpu) for each in plans for step in each.steps}
+    pools = tuple({device.pool: None for device in devices.values()})
+    can_fence = not any(value.dynamic for each in plans for value in each.temporaries)
     runner = WithFullFallback(prepared, builder.fallback(graph), may_fall_back)
     step = next(iter(prepared.steps), None)
-    first = cpu_step = inline = batcher = None
+    first = cpu_step = inline = None
     if isinstance(step, ComputeStep) and isinstance(step.runner, DeviceRunner):
         first = step.runner
         if isinstance(prepared, SimplePlan) and first.device is runtime.cpu:
             cpu_step = step
             if runtime.inline and graph.fixed_cost and isinstance(first.program, CpuProgram):
-                inline = InlineRunner(first.program.uninterrupted(), runtime.cpu.pool.counters)
-    if model.verifier is not None and model.verifier.enabled:
-        shared = BatchContext(
-            verifier=model.verifier,
-            run=runner.run,
-            run_singly=runner.run if takes_own_runs else runner.run_on_hosts,
-            is_remote=any(device.driver.remote for device in devices.values()),
-            copies_on=runtime.cpu.pool,
-            counters=model.counters,
-            complete=partial(flow.guarded, flow.complete, model),
-            route=partial(flow.guarded, flow.route, model),
-            tuner=BatchSizeTuner(graph.weight_bytes, on_cpu=cpu_step is not None),
-        )
-        batcher = Batcher(shared, shares, runtime.clock, inline, has_loop=graph.has_loop)
-    return Deployment(
-        plan=prepared.plan,
-        devices=devices,
-        pools=tuple(shares),
-        programs=programs,
-        can_fence=not any(value.dynamic for plan in plans for value in plan.temporaries),
-        takes_own_runs=takes_own_runs,
-        runner=runner,
-        first=first,
-        cpu_step=cpu_step,
-        inline=inline,
-        batcher=batcher,
+                inline = InlineRunner(*first.program.uninterrupted(), runtime.cpu.pool.counters)
+    deployment = Deployment(
+        plan, builder.programs, devices, pools, can_fence, runner, first, cpu_step, inline
     )
+    return with_batcher(model, deployment)
+
+
+def with_batcher(model: LoadedModel, deployment: Deployment) -> Deployment:
+    """`deployment` as it is, unless the model has a verifier that allows batching."""
+    if model.verifier is None or not model.verifier.enabled or (runner := deployment.runner) is None:
+        return deployment
+    shared = BatchContext(
+        verifier=model.verifier,
+        run=runner.run,
+        run_singly=runner.run if deployment.takes_own_runs else runner.run_on_hosts,
+        is_remote=deployment.is_remote,
+        copies_on=model.runtime.cpu.pool,
+        counters=model.counters,
+        complete=partial(flow.guarded, flow.complete, model),
+        route=partial(flow.guarded, flow.route, model),
+        tuner=BatchSizeTuner(model.graph.weight_bytes, on_cpu=deployment.cpu_step is not None),
+    )
+    shares = {device.pool: deployment.programs.shares[device] for device in deployment.devices.values()}
+    batcher = Batcher(shared, shares, model.runtime.clock, deployment.inline, has_loop=model.graph.has_loop)
+    return replace(deployment, batcher=batcher)

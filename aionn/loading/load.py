@@ -8,23 +8,21 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from aionn.batching.collate import Collator
 from aionn.batching.verifier import BatchVerifier, prove_collator
 from aionn.concurrency.process import start_thread
 from aionn.concurrency.signals import Fiber, Signal, ended, first_of, unless_stopped
 from aionn.dispatch.model import LoadedModel
-from aionn.execution.plans import Prepared
 from aionn.execution.runtime import OpenDevice, Runtime
-from aionn.graph import Graph, ModelSource, fetch, read_graph
+from aionn.graph import ModelSource, fetch, read_graph
 from aionn.graph.pruning import with_outputs
-from aionn.inputs import check_chosen
+from aionn.inputs import ColumnMatcher, check_chosen
+from aionn.loading.deploy import with_batcher
 from aionn.loading.naming import name_of_file
 from aionn.loading.placement import Placement, Request
-from aionn.loading.plan_builder import PlanBuilder
 from aionn.telemetry import log
-from aionn.types.errors import AionnError, BadDataError, BadStateError, WorkCancelledError, as_aionn_error
+from aionn.types.errors import BadDataError, WorkCancelledError, as_aionn_error
 
 T = TypeVar("T")
 Progress = Callable[[int, int | None], object]
@@ -64,11 +62,6 @@ class Loading:
         self._context = contextvars.copy_context()
         self._ended: Signal[None] = Signal()
         self._ended.when_done(lambda: runtime.unregister(self))
-        try:
-            runtime.register(self)
-        except BadStateError:
-            self._ended.settle()
-            raise
         self.result = Fiber(self._load())
         self.result.when_done(self._ended.settle)
 
@@ -87,39 +80,27 @@ class Loading:
 
     async def _load(self) -> LoadedModel:
         runtime, source, began = self._runtime, self._request.source, perf_counter()
+        runtime.register(self)
         opened = [await self._await(runtime.open(device)) for device in self._request.devices]
         if isinstance(source, str) and source.startswith("hf://"):
             source = await self._await(start_download(source, None, self._stopped))
-        graph = await self._in_background("reading the model", lambda: self._read(source))
-        doing = f"preparing {graph.name}"
-        placing = self._in_background(doing, lambda: self._place(graph, opened))
+        model = await runtime.loads.call(lambda: self._read(source), "reading the model")
         try:
-            proving = await self._prove_beside(placing, graph)
-            placement, builder, prepared = await placing
-            model = await self._in_background(
-                doing, lambda: self._assemble(graph, placement, builder, prepared, proving)
-            )
-        except Exception:
-            graph.close()
-            raise
-        try:
+            placement = await self._deploy(model, opened)
             runtime.register(model)
-        except BadStateError:
-            await ended(model.close("the engine was closed"))
-            raise WorkCancelledError("the engine was closed while the model loaded") from None
-        placement.start_measuring(model)
-        log.emit(
-            logging.DEBUG,
-            "model.loaded",
-            self._context,
-            model=graph.name,
-            devices=[step.device for step in model.deployment.plan.steps],
-            seconds=perf_counter() - began,
-        )
+        except Exception:
+            await ended(model.close("its load failed"))
+            if runtime.refusal is not None:
+                raise WorkCancelledError("the engine was closed while the model loaded") from None
+            raise
+        placement.start_measuring()
+        devices = [step.device for step in model.deployment.plan.steps]
+        fields = {"model": model.graph.name, "devices": devices, "seconds": perf_counter() - began}
+        log.emit(logging.DEBUG, "model.loaded", self._context, **fields)
         await runtime.logs_sent()
         return model
 
-    def _read(self, source: ModelSource) -> Graph:
+    def _read(self, source: ModelSource) -> LoadedModel:
         request = self._request
         if missing := [path for path in request.settings.libraries if not os.path.isfile(path)]:
             raise BadDataError(f"op_libraries names {missing[0]!r}, which is not a file")
@@ -130,63 +111,39 @@ class Loading:
             graph.name = request.name
         elif isinstance(source, str | os.PathLike):
             graph.name = name_of_file(source)
-        if request.outputs is None:
-            return graph
-        return with_outputs(graph, check_chosen(graph.outputs, request.outputs))
+        if request.outputs is not None:
+            graph = with_outputs(graph, check_chosen(graph.outputs, request.outputs))
+        return LoadedModel(
+            self._runtime, graph, ColumnMatcher(graph.inputs, request.columns), request.explicit
+        )
 
-    async def _prove_beside(self, placing: Signal[Any], graph: Graph) -> Signal[Collator] | None:
-        """The proof for batching, once it has ended. It runs while a runtime builds its session."""
-        if (batching := self._request.batching) is None:
-            return None
-        clock, started = self._runtime.clock, first_of(placing)
-        timer = clock.call_at(perf_counter() + _HEAD_START_SECONDS, started.settle)
-        await started
-        clock.cancel(timer)
-        if placing.error is not None:
-            return None
-        proving = self._in_background(f"preparing {graph.name}", lambda: prove_collator(graph, batching))
-        await ended(proving)
-        return proving
+    async def _deploy(self, model: LoadedModel, opened: list[OpenDevice]) -> Placement:
+        """The proof for batching runs while a runtime builds its session."""
+        runtime, graph, batching = self._runtime, model.graph, self._request.batching
 
-    def _place(self, graph: Graph, opened: list[OpenDevice]) -> tuple[Placement, PlanBuilder, Prepared]:
-        if self._stopped.done:
-            self._stopped.result()
-        placement = Placement(self._runtime, self._request, graph, opened, self._context)
-        return placement, *placement.first_plan()
+        def place() -> Placement:
+            if self._stopped.done:
+                self._stopped.result()
+            placement = Placement(model, self._request, opened, self._context)
+            model.deployment = placement.first_deployment()
+            return placement
 
-    def _assemble(
-        self,
-        graph: Graph,
-        placement: Placement,
-        builder: PlanBuilder,
-        prepared: Prepared,
-        proved: Signal[Collator] | None,
-    ) -> LoadedModel:
-        request = self._request
+        placing = runtime.loads.call(place, doing := f"preparing {graph.name}")
+        if batching is None:
+            return await placing
         try:
-            verifier = None
-            if request.batching is not None and proved is not None:
-                custom = any(
-                    step.kind == "custom" for plan in prepared.plan._with_bodies() for step in plan.steps
-                )
-                verifier = BatchVerifier(graph.name, request.batching, proved.result(), custom, self._context)
-            model = LoadedModel(self._runtime, graph, placement.matcher, verifier, explicit=request.explicit)
-            model.deployment = placement.deploy(model, builder, prepared)
-        except BaseException:
-            builder.programs.close()
-            raise
-        return model
-
-    def _in_background(self, doing: str, function: Callable[[], T]) -> Signal[T]:
-        def work() -> T:
-            try:
-                return function()
-            except AionnError:
-                raise
-            except Exception as error:
-                raise as_aionn_error(error, doing) from error
-
-        return self._runtime.loads.call(work)
+            started = first_of(placing)
+            timer = runtime.clock.call_at(perf_counter() + _HEAD_START_SECONDS, started.settle)
+            await started
+            runtime.clock.cancel(timer)
+            if placing.error is None:
+                collator = await runtime.loads.call(lambda: prove_collator(graph, batching), doing)
+        finally:
+            placement = await placing
+        kinds = {step.kind for plan in model.deployment.plan._with_bodies() for step in plan.steps}
+        model.verifier = BatchVerifier(graph.name, batching, collator, "custom" in kinds, self._context)
+        model.deployment = with_batcher(model, model.deployment)
+        return placement
 
     async def _await(self, signal: Signal[T]) -> T:
         await unless_stopped(signal, self._stopped)

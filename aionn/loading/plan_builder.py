@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from aionn import graph as graphs
@@ -45,19 +46,21 @@ Ranked = Sequence[tuple[OpenDevice, int]]
 _STANDARD_DOMAINS = ("", "ai.onnx.ml", "ai.onnx.preview", "ai.onnx.preview.training", "com.microsoft")
 
 
+@dataclass(eq=False)
 class PlanBuilder:
-    """Prepares all the plans of one model, at load and later. What it compiles goes into `programs`."""
+    """Prepares all the plans of one model, at load and later. What it compiles goes into `programs`.
 
-    def __init__(
-        self, runtime: Runtime, model: str, cache: Cache | None, speeds: Mapping[str, float]
-    ) -> None:
-        """A device that declares no speed counts as the CPU's equal, unless `speeds` says otherwise."""
-        self._cache = cache
-        self._speeds = speeds
-        self.runtime = runtime
-        self._model = model
-        self.ops = runtime.custom_ops.copy()
-        self.programs = ProgramSet(runtime)
+    A device that declares no speed counts as the CPU's equal, unless `_speeds` says otherwise.
+    """
+
+    runtime: Runtime
+    _model: str
+    _cache: Cache | None
+    _speeds: Mapping[str, float]
+
+    def __post_init__(self) -> None:
+        self.ops = self.runtime.custom_ops.copy()
+        self.programs = ProgramSet(self.runtime)
         self.quarantine = self.programs.quarantine
 
     def hosts(self, rank: int = 0, *, quarantined: bool = False) -> Ranked:
@@ -96,35 +99,25 @@ class PlanBuilder:
         refusal = None
         if self._is_plain_cpu_work(graph, devices):
             try:
-                runner = DeviceRunner(
-                    runtime,
-                    runtime.cpu,
-                    self.compile(runtime.cpu, graph, programs),
-                    0,
-                    self.programs.share(runtime.cpu),
-                    graph,
-                )
+                program = self.compile(runtime.cpu, graph, programs)
             except BadDataError as error:
                 refusal = error
             else:
+                runner = DeviceRunner(
+                    runtime, runtime.cpu, program, 0, self.programs.shares[runtime.cpu], graph
+                )
                 plan = whole_plan(graph, runtime.cpu.name, "ONNX Runtime takes the whole model")
-                return SimplePlan(plan, ComputeStep(runner, whole_model=whole_model))
-        takes_ops = any(
-            device is runtime.reference or device in self.quarantine.devices for device, _ in devices
-        )
+                return SimplePlan(plan, ComputeStep(runner, whole_model))
+        takes_ops = any(each is runtime.reference or each in self.quarantine.devices for each, _ in devices)
         ops = self.ops if takes_ops else {}
         faults: list[AionnError] = []
         has_libraries = bool(graph._settings.libraries)
+        candidates = [
+            _candidate(each, self._speed(each), rank, faults, has_libraries) for each, rank in devices
+        ]
         try:
             analysis = graphs.analyse(graph, keep=lambda *op: op in ops, max_opsets=max_opsets())
-            plan = partition(
-                analysis,
-                [
-                    _candidate(device, self._speed(device), rank, faults, has_libraries)
-                    for device, rank in devices
-                ],
-                is_custom=lambda node: (node.domain, node.op_type) in ops,
-            )
+            plan = partition(analysis, candidates, is_custom=lambda node: (node.domain, node.op_type) in ops)
         except BadDataError as error:
             if faults:
                 raise faults[0] from faults[0].__cause__
@@ -134,7 +127,9 @@ class PlanBuilder:
         if faults:
             # The node that killed a child must not go to this process instead, and a full device lacks no op.
             raise faults[0]
-        return _StepBuilder(self, analysis, plan, devices, whole_model, programs).build(refusal)
+        return _StepBuilder(self, analysis, plan, devices, whole_model and plan.simple, programs).build(
+            refusal
+        )
 
     def _is_plain_cpu_work(self, graph: Graph, devices: Ranked) -> bool:
         """Whether the model can go to ONNX Runtime as it is, with no analysis at all."""
@@ -174,24 +169,18 @@ def _candidate(
     return Candidate(device.name, supports, speed, driver.handoff_seconds, driver.bytes_per_second, rank)
 
 
+@dataclass
 class _StepBuilder:
-    def __init__(
-        self,
-        builder: PlanBuilder,
-        analysis: Analysis,
-        plan: Plan,
-        devices: Ranked,
-        whole_model: bool,
-        programs: list[Program],
-    ) -> None:
-        self._builder = builder
-        self._runtime = builder.runtime
-        self._analysis = analysis
-        self._plan = plan
-        self._devices = devices
-        self._by_name = {device.name: device for device, _ in devices}
-        self._whole_model = whole_model and plan.simple
-        self._programs = programs
+    _builder: PlanBuilder
+    _analysis: Analysis
+    _plan: Plan
+    _devices: Ranked
+    _whole_model: bool
+    _programs: list[Program]
+
+    def __post_init__(self) -> None:
+        self._runtime = self._builder.runtime
+        self._by_name = {device.name: device for device, _ in self._devices}
         self._left_on_cpu: dict[int, tuple[tuple[str, str], ...]] = {}
 
     def build(self, cpu_refusal: AionnError | None) -> Prepared:
@@ -203,17 +192,15 @@ class _StepBuilder:
         for index, step in enumerate(steps):
             if step.kind == "interpreted":
                 steps[index], runner = self._interpreted(index, step)
-                runners.append(runner)
             else:
-                runners.append(
-                    self._custom(index, step) if step.kind == "custom" else self._piece(index, step)
-                )
+                runner = self._custom(index, step) if step.kind == "custom" else self._piece(index, step)
+            runners.append(runner)
         defaults = [name for name, spec in graph.inputs.items() if spec.has_default]
         read = [*(name for step in steps for name in step.inputs), *graph.outputs]
         held = [*defaults, *(name for name in read if name in analysis.constants)]
         constants = {name: analysis.constant(name) for name in dict.fromkeys(held)}
         if steps:
-            plan = dataclasses.replace(plan, steps=tuple(steps))
+            plan = replace(plan, steps=tuple(steps))
         return CompoundPlan(self._as_prepared(plan), graph, runners, constants, self._runtime.cpu.pool)
 
     def _with_original_graph(self, cpu_refusal: AionnError | None) -> SimplePlan | None:
@@ -236,23 +223,20 @@ class _StepBuilder:
 
     def _as_prepared(self, plan: Plan) -> Plan:
         left = self._left_on_cpu
-        steps = (dataclasses.replace(s, left_on_cpu=left.get(at, ())) for at, s in enumerate(plan.steps))
-        return dataclasses.replace(plan, steps=tuple(steps))
+        steps = (replace(s, left_on_cpu=left.get(at, ())) for at, s in enumerate(plan.steps))
+        return replace(plan, steps=tuple(steps))
 
     def _piece(self, index: int, step: Step) -> StepRunner:
         analysis, builder, devices = self._analysis, self._builder, self._devices
         nodes = [analysis.nodes[at] for at in step._indices]
         outputs = [name for name in step.outputs if name not in step.inputs]
+        cut = partial(analysis.cut, nodes, step.inputs, outputs)
         if untyped := [name for name in step.inputs if is_untyped(analysis.spec(name))]:
+            later = builder.programs.deferred
             return UntypedStep(
-                index,
-                untyped,
-                lambda types: builder.programs.deferred(
-                    lambda: builder.prepare(analysis.cut(nodes, step.inputs, outputs, types=types), devices)
-                ),
+                index, untyped, lambda types: later(lambda: builder.prepare(cut(types=types), devices))
             )
-        piece = analysis.cut(nodes, step.inputs, outputs)
-        return self._compute(index, step, piece)
+        return self._compute(index, step, cut())
 
     def _compute(self, index: int, step: Step, graph: Graph) -> ComputeStep:
         runtime, builder, analysis = self._runtime, self._builder, self._analysis
@@ -268,27 +252,22 @@ class _StepBuilder:
             staying_on_device(self._plan, index, analysis.graph) if device.driver.keeps_temporaries else {}
         )
         self._left_on_cpu[index] = tuple(program.left_on_cpu)
-        runner = DeviceRunner(
-            runtime, device, program, index, builder.programs.share(device), graph, sizer, staying
-        )
+        share = builder.programs.shares[device]
+        runner = DeviceRunner(runtime, device, program, index, share, graph, sizer, staying)
         if builder.is_host(device):
-            return ComputeStep(runner, whole_model=self._whole_model)
-        return ComputeStep(
-            runner, builder.fallback(graph), builder.programs.new_breaker(), whole_model=self._whole_model
-        )
+            return ComputeStep(runner, self._whole_model)
+        return ComputeStep(runner, self._whole_model, builder.fallback(graph), builder.programs.new_breaker())
 
     def _custom(self, index: int, step: Step) -> ComputeStep:
         node = self._analysis.nodes[step._indices[0]]
         op, reference = self._builder.ops[node.domain, node.op_type], self._runtime.reference
         program = CustomNode(op.function, node, self._analysis)
-        runner = (
-            DeviceRunner(self._runtime, reference, program, index, self._builder.programs.share(reference))
-            if op.home is None
-            else AsyncOpRunner(reference, program, op.home, index)
-        )
-        return ComputeStep(runner, whole_model=False)
+        if op.home is not None:
+            return ComputeStep(AsyncOpRunner(reference, program, op.home, index), False)
+        share = self._builder.programs.shares[reference]
+        return ComputeStep(DeviceRunner(self._runtime, reference, program, index, share), False)
 
-    def _interpreted(self, index: int, step: Step) -> tuple[Step, ControlStep]:
+    def _interpreted(self, index: int, step: Step) -> tuple[Step, StepRunner]:
         node = self._analysis.nodes[step._indices[0]]
         bodies, plans = {}, []
         for name in ("then_branch", "else_branch") if node.op_type == "If" else ("body",):
@@ -297,7 +276,7 @@ class _StepBuilder:
             bodies[name] = Body(graph, prepared, self._analysis.declared_outputs(node, name))
             plans.append((name, prepared.plan))
         runner = ControlStep(self._runtime, index, node, self._analysis.opsets[""], bodies)
-        return dataclasses.replace(step, bodies=tuple(plans)), runner
+        return replace(step, bodies=tuple(plans)), runner
 
 
 @contextlib.contextmanager

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 _SAMPLES_TO_TRUST = 2
 _WEIGHT = 0.2
 
@@ -16,14 +18,13 @@ def class_limit(size: int) -> float:
     return float(2 ** (size / 2))
 
 
+@dataclass(slots=True)
 class _Rate:
     """Seconds for each element."""
 
-    __slots__ = ("least", "samples", "usual")
-
-    def __init__(self, rate: float) -> None:
-        self.least = self.usual = rate
-        self.samples = 0
+    least: float
+    usual: float
+    samples: int = 0
 
 
 class Costs:
@@ -36,7 +37,7 @@ class Costs:
         sample = seconds / (elements or 1)
         known = self._rates.get(size_class(elements))
         if known is None:
-            known = self._rates[size_class(elements)] = _Rate(sample)
+            known = self._rates[size_class(elements)] = _Rate(sample, sample)
         # A cold first run is forgotten at once, and a run that waited for the GIL counts for little.
         if sample < known.usual / 2:
             known.usual = sample

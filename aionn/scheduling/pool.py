@@ -105,8 +105,8 @@ class WorkerPool:
     def check_room(self) -> None:
         # Jobs that a free worker is about to take are not pending.
         if (
-            self.queue.size + sum(self.backlogs.values()) - (self.workers - len(self.running))
-            >= self.max_pending
+            self.queue.size + sum(self.backlogs.values()) + len(self.running)
+            >= self.max_pending + self.workers
         ):
             self.counters.refusals += 1
             raise QueueFull(
@@ -147,8 +147,9 @@ class WorkerPool:
         if preempt is not None:
             preempt()
 
-    def call(self, function: Callable[[], T]) -> Job[T]:
+    def call(self, function: Callable[[], T], doing: str = "") -> Job[T]:
         job = Job(lambda _threads: function())
+        job.doing = doing
         self.submit(job)
         return job
 
@@ -262,7 +263,7 @@ class WorkerPool:
         try:
             value = job.work(threads)
         except BaseException as failure:  # Even SystemExit from a driver: the worker must go on.
-            error = as_aionn_error(failure, f"work on {self.name!r}")
+            error = as_aionn_error(failure, job.doing or f"work on {self.name!r}")
         del job.work
         # Free before settling: what the result sets off can then be queued without waking another worker.
         with self._lock:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections.abc import Callable
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -22,14 +23,13 @@ _FAIR_SECONDS = 0.005
 _serial = itertools.count()
 
 
+@dataclass(eq=False, slots=True)
 class Share:
     """One model's use of one device."""
 
-    __slots__ = ("preemptions", "queued", "served")
-
-    def __init__(self) -> None:
-        self.served = 0.0
-        self.queued = self.preemptions = 0
+    served: float = 0.0
+    queued: int = 0
+    preemptions: int = 0
 
 
 BACKGROUND = Share()
@@ -44,32 +44,30 @@ class Job(Signal[T]):
         least: Seconds that it can be counted on to take, and `usual` those that it tends to.
         preempt: Makes `work` end early, if it can be run again.
         is_urgent: It found long runs of lower priority in its way.
+        doing: What an error of its own says that it was doing.
     """
+
+    is_urgent, doing = False, ""
 
     def __init__(
         self, work: Callable[[int], T], priority: Priority = Priority.MEDIUM, share: Share = BACKGROUND
     ) -> None:
-        super().__init__()
-        self.work = work
-        self.priority = priority
-        self.share = share
+        Signal.__init__(self)
+        self.work, self.priority, self.share = work, priority, share
         self.arrival = self.queued_at = self.left_queue_at = perf_counter()
         self.least = self.usual = 0.0
-        self.is_urgent = False
         self.preempt: Callable[[], object] | None = None
         self.entry: list[Any] | None = None
 
 
+@dataclass(slots=True)
 class _Line:
     """The jobs of one share at one priority. One that leaves early is blanked, and swept out later."""
 
-    __slots__ = ("heap", "seconds", "share", "size")
-
-    def __init__(self, share: Share) -> None:
-        self.share = share
-        self.heap: list[list[Any]] = []
-        self.size = 0
-        self.seconds = 0.0
+    share: Share
+    heap: list[list[Any]]
+    size: int = 0
+    seconds: float = 0.0
 
     def head(self) -> list[Any]:
         while self.heap[0][2] is None:
@@ -77,13 +75,11 @@ class _Line:
         return self.heap[0]
 
 
+@dataclass(slots=True)
 class _Level:
-    __slots__ = ("lines", "passed_over", "passed_over_since")
-
-    def __init__(self) -> None:
-        self.lines: dict[Share, _Line] = {}
-        self.passed_over = 0
-        self.passed_over_since = 0.0
+    lines: dict[Share, _Line]
+    passed_over: int = 0
+    passed_over_since: float = 0.0
 
     def starves(self) -> bool:
         now = perf_counter()
@@ -97,7 +93,7 @@ class JobQueue:
     """Higher priority first, then order of arrival. No level is starved, and no model crowded out."""
 
     def __init__(self) -> None:
-        self._levels = [_Level() for _ in Priority]
+        self._levels = [_Level({}) for _ in Priority]
         self._from_priority = [self._levels[least:][::-1] for least in Priority]
         self._least_served = 0.0
         self.size = 0
@@ -106,7 +102,7 @@ class JobQueue:
         lines, share = self._levels[job.priority].lines, job.share
         line = lines.get(share)
         if line is None:
-            line = lines[share] = _Line(share)
+            line = lines[share] = _Line(share, [])
             # Time that a model spent away earns it no credit.
             if share.served < self._least_served and share is not BACKGROUND:
                 share.served = self._least_served

@@ -14,12 +14,14 @@ from aionn.types.report import Report
 class Outputs(Mapping[str, Any]):
     """A model's results by name, in the model's order or in the one that the call chose."""
 
-    __slots__ = ("_report", "_values")
+    __slots__ = ("_gaps", "_report", "_values")
 
-    def __init__(self, values: dict[str, Any], report: Callable[[], Report]) -> None:
+    def __init__(self, values: dict[str, Any], report: Callable[[], Report], gaps: Any = None) -> None:
         # Made when it is asked for, since it costs as much as a tenth of a tiny run.
         self._values = values
         self._report = report
+        # What its chain has left unwritten in buffers, for the stages after it.
+        self._gaps = gaps
 
     @property
     def report(self) -> Report:
