@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from time import perf_counter
 
@@ -30,6 +30,7 @@ _TOGETHER_SECONDS = 0.0001
 _ON_LOOP_SECONDS = 0.00005
 
 
+@dataclass(eq=False)
 class Batcher:
     """Each priority has a queue of calls, and while that holds any, one *dispatch job* in a worker pool.
 
@@ -37,34 +38,28 @@ class Batcher:
     `max_wait`, a timer holds the job back until the queue is full or a call has waited long enough.
 
     Attributes:
+        _pools: Those of the plan's steps, in order. The first counts the backlog as pending.
         backlog: The waiting calls, less one for each dispatch job, which the pool counts itself.
         crowded: Calls have lately come together. While they do not, they skip the queue.
     """
 
-    def __init__(
-        self,
-        shared: BatchContext,
-        pools: Mapping[WorkerPool, Share],
-        clock: Clock,
-        inline: InlineRunner | None,
-        *,
-        has_loop: bool,
-    ) -> None:
-        """`pools` are those of the plan's steps, in order. The first counts the backlog as pending."""
-        self.shared = shared
-        self.backlog = 0
-        self.crowded = True
+    shared: BatchContext
+    _pools: Mapping[WorkerPool, Share]
+    _clock: Clock
+    _inline: InlineRunner | None
+    _has_loop: bool
+    backlog: int = 0
+    crowded: bool = True
+
+    def __post_init__(self) -> None:
+        shared, inline = self.shared, self._inline
         self._verifier = shared.verifier
-        self._has_loop = has_loop
-        self._pools = pools
-        self._first_pool = next(iter(pools))
+        self._first_pool = next(iter(self._pools))
         self._lock = threading.Lock()
         self._queues = [BatchQueue() for _ in Priority]
         self._jobs: list[tuple[Job[list[Batch]], WorkerPool] | None] = [None for _ in Priority]
         self._max_wait = shared.verifier.settings.max_wait
-        self._clock = clock
         self._timers: dict[Priority, tuple[float, Timer]] = {}
-        self._inline = inline
         self._on_loop = replace(shared, run=inline.run_batch, run_singly=inline.run_batch) if inline else None
         self._last_task = 0
 
@@ -115,12 +110,8 @@ class Batcher:
 
     def key_of(self, call: Call) -> BatchKey | None:
         """None if it should not wait for a batch: it has no company, or shapes that cannot be collated."""
-        if not (self.crowded or self._max_wait):
-            for pool in self._pools:
-                if pool.running or pool.queue.size:
-                    break
-            else:
-                return None
+        if not (self.crowded or self._max_wait or any(p.running or p.queue.size for p in self._pools)):
+            return None
         if call.profile.key is not None:
             return call.profile.key
         verifier = self._verifier
@@ -182,9 +173,9 @@ class Batcher:
                 return
             if not self._queues[priority]:
                 self._cancel_timer(priority)
-            if not self._queues[priority] and (queued := self._jobs[priority]) is not None:
-                queued[1].withdraw(queued[0])
-                self._jobs[priority] = None
+                if (queued := self._jobs[priority]) is not None:
+                    queued[1].withdraw(queued[0])
+                    self._jobs[priority] = None
             self._recount()
         self._end_wait([call], perf_counter())
         self.shared.route(call)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextvars
 import logging
 from collections.abc import Sequence
+from contextvars import Context
 
 from aionn.batching.collate import Collator
 from aionn.batching.settings import Batching, BatchingStatus, check_axes, check_fills
@@ -50,12 +50,7 @@ class BatchVerifier:
     """
 
     def __init__(
-        self,
-        model: str,
-        settings: Batching,
-        collator: Collator,
-        custom_ops: bool,
-        context: contextvars.Context,
+        self, model: str, settings: Batching, collator: Collator, custom_ops: bool, context: Context
     ) -> None:
         self.settings = settings
         self._model = model
@@ -91,12 +86,7 @@ class BatchVerifier:
         return BatchingStatus(enabled=self.enabled, padding=self.padding, reason=self._reason)
 
     def give_up(
-        self,
-        why: str,
-        context: contextvars.Context,
-        *,
-        padding_only: bool = False,
-        level: int = logging.WARNING,
+        self, why: str, context: Context, *, padding_only: bool = False, level: int = logging.WARNING
     ) -> None:
         """`why` is whole sentences: the cause, and what the user can do."""
         if self.padding if padding_only else self.enabled:
@@ -114,11 +104,7 @@ class BatchVerifier:
 
     def note_unmatched(self, first: BatchKey | None, second: BatchKey) -> None:
         """Two calls waited together, and the first had to run by itself."""
-        if (
-            first
-            and not self._batches[False]
-            and (name := self.collator.differing_input(first, second)) is not None
-        ):
+        if first and not self._batches[False] and (name := self.collator.differing_input(first, second)):
             self._note_apart(
                 1,
                 f"The input {name!r} has no axis for the rows, and differs from call to call. Pass the same "
@@ -159,7 +145,7 @@ class BatchVerifier:
         self._next_inquiry[padded] *= _GAP_FACTOR
         return True
 
-    def _judge_padding(self, padding: axes.PadRule, context: contextvars.Context) -> None:
+    def _judge_padding(self, padding: axes.PadRule, context: Context) -> None:
         # Padding that the user did not ask for needs its proof, whatever they vouch for.
         was_asked_for = self.settings.pad is not None
         if padding.certain or self.settings.verify or not was_asked_for:

@@ -196,10 +196,11 @@ class Once(Generic[T]):
         return mine
 
 
-async def ended(signal: Signal[Any]) -> None:
-    """Wait in a fiber until `signal` is done, whatever its outcome."""
-    if not signal.done:
-        await first_of(signal)
+async def ended(*signals: Signal[Any]) -> None:
+    """Wait in a fiber until all `signals` are done, whatever their outcomes."""
+    for signal in signals:
+        if not signal.done:
+            await first_of(signal)
 
 
 async def unless_stopped(signal: Signal[Any], stopped: Signal[None]) -> None:

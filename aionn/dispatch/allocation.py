@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import logging
 import math
-import numbers
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -113,11 +113,9 @@ def _check_shape(shape: Any) -> PartialShape:
     if shape is None:
         return None
     sizes = tuple(shape) if np.iterable(shape) else (shape,)
-    for size in sizes:
-        if size is not None and (
-            isinstance(size, bool) or not isinstance(size, numbers.Integral) or int(size) < 0
-        ):
-            raise BadDataError(f"shape must hold sizes, or None for an unknown one, but is {shape!r}")
+    known = [size for size in sizes if size is not None]
+    if any(isinstance(size, bool) or not isinstance(size, Integral) or int(size) < 0 for size in known):
+        raise BadDataError(f"shape must hold sizes, or None for an unknown one, but is {shape!r}")
     return tuple(None if size is None else int(size) for size in sizes)
 
 

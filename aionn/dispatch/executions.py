@@ -94,7 +94,7 @@ class Burst:
     def __init__(self, handle: ModelHandle) -> None:
         self._handle = handle
         self._defaults: Options | None = None
-        self._pools: list[WorkerPool] = []
+        self._pools: Sequence[WorkerPool] = ()
         # Whoever takes this one item may run. Unlike a lock, it adds next to nothing to a tiny call.
         self._turn = [None]
 
@@ -104,7 +104,7 @@ class Burst:
             raise BadStateError("this burst is open already. Make another with model.burst().")
         self._defaults = Options(None, self._handle.defaults.priority, None, scratch={})
         # Remembered, because a measured plan may take over before the burst ends.
-        self._pools = [device.pool for device in self._handle.model.deployment.devices.values()]
+        self._pools = self._handle.model.deployment.pools
         for pool in self._pools:
             pool.bursts.add(self)
         return self

@@ -58,9 +58,7 @@ class LoadedModel:
         """Give new calls to `deployment`. Once the old one has no lease, return it to be freed."""
         old, self.deployment = self.deployment, deployment
         self.profiles.clear()
-        for call, lease in self.calls.copy().items():
-            if lease is old:
-                await ended(call)
+        await ended(*(call for call, lease in self.calls.copy().items() if lease is old))
         return old
 
     def devices_of(self, role: TensorSpec) -> set[OpenDevice]:
@@ -96,8 +94,7 @@ class LoadedModel:
     async def _close(self, why: str) -> None:
         background = self.runtime.background
         await background.call(lambda: self.stop(why))
-        for work in (*self.calls.copy(), *self.background_jobs.copy().values()):
-            await ended(work)
+        await ended(*self.calls.copy(), *self.background_jobs.copy().values())
         self.deployment = self.deployment.emptied()
         await self.deployment.programs.retire()
         await background.call(self.graph.close)

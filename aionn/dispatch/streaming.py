@@ -24,15 +24,11 @@ from aionn.types.outputs import Outputs
 def stream(
     handle: ModelHandle, items: Any, options: Options, concurrency: int, return_errors: bool
 ) -> AsyncGenerator[Any, None]:
+    wanted = "map takes an iterable with the inputs of one call in each item"
     if is_table(items):
-        raise BadDataError(
-            "map takes an iterable with the inputs of one call in each item, not one table."
-            " Use await model(table), or pass a list of tables."
-        )
+        raise BadDataError(f"{wanted}, not one table. Use await model(table), or pass a list of tables.")
     if isinstance(items, Mapping | str) or not isinstance(items, Iterable | AsyncIterable):
-        raise BadDataError(
-            f"map takes an iterable with the inputs of one call in each item, not {items!r:.60}"
-        )
+        raise BadDataError(f"{wanted}, not {items!r:.60}")
     handle.model.check_usable()
     return _Stream(handle, options, concurrency).results(items, return_errors)
 
@@ -41,9 +37,7 @@ class _Stream:
     """A task of its own reads the source, so that a slow source does not hold back finished results."""
 
     def __init__(self, handle: ModelHandle, options: Options, concurrency: int) -> None:
-        self._handle = handle
-        self._options = options
-        self._concurrency = concurrency
+        self._handle, self._options, self._concurrency = handle, options, concurrency
         self._window: deque[Signal[Outputs]] = deque()
         self._arrived: Signal[None] = Signal()
         self._freed: Signal[None] = Signal()
@@ -76,7 +70,7 @@ class _Stream:
             for call in reversed(window):
                 if isinstance(call, Call):
                     call.cancel()
-            await loops.wait_to_the_end(Fiber(_all_ended([feeding, *window])))
+            await loops.wait_to_the_end(Fiber(ended(feeding, *window)))
 
     async def _feed(self, items: Any) -> None:
         if isinstance(items, AsyncIterable):
@@ -110,8 +104,3 @@ class _Stream:
         if isinstance(item, Mapping):
             return dict(item)
         return self._handle.model.matcher.name_arguments(item if type(item) is tuple else (item,), {})
-
-
-async def _all_ended(signals: list[Signal[Any]]) -> None:
-    for signal in signals:
-        await ended(signal)

@@ -48,11 +48,8 @@ class Trace:
 
     def _record(self, call: Finished) -> None:
         if len(self._calls) < _MOST_CALLS:
-            self._calls.append(
-                TracedCall(
-                    call.model, call.began, call.ended, call.code, call.report.batch_size, tuple(call.spans)
-                )
-            )
+            size, spans = call.report.batch_size, tuple(call.spans)
+            self._calls.append(TracedCall(call.model, call.began, call.ended, call.code, size, spans))
         else:
             self._dropped += 1
 

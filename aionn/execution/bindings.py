@@ -96,11 +96,7 @@ class Bindings:
         return values
 
     def array_bytes(self) -> int:
-        total = 0
-        for value in self.inputs.values():
-            if isinstance(value, np.ndarray):
-                total += value.nbytes
-        return total
+        return sum([value.nbytes for value in self.inputs.values() if isinstance(value, np.ndarray)])
 
     def copy_inputs(self) -> None:
         """Borrow nothing but allocated memory. Only reading shows what another library's tensor holds."""
@@ -232,9 +228,8 @@ def _allocation_of(memory: Memory, name: str, kind: str) -> Allocation:
 
 def _check_role(spec: TensorSpec, memory: Memory, kind: str) -> Allocation:
     held = _allocation_of(memory, spec.name, kind)
-    for role in held.roles:
-        if role is spec:
-            return held
+    if id(spec) in map(id, held.roles):
+        return held
     raise BadDataError(
         f"this memory was not allocated for {kind} {spec.name!r} of this model. "
         f"Add model.{kind}s[{spec.name!r}] to its roles."
@@ -303,11 +298,7 @@ def _check_overlap(inputs: Mapping[str, Any], buffers: Mapping[str, Array]) -> N
 
 def _share_bytes(first: Array | DeviceValue, second: Array | DeviceValue) -> bool:
     if isinstance(first, DeviceValue) or isinstance(second, DeviceValue):
-        return (
-            isinstance(first, DeviceValue)
-            and isinstance(second, DeviceValue)
-            and first.tensor is second.tensor
-        )
+        return getattr(first, "tensor", None) is getattr(second, "tensor", None)
     if first.flags.owndata and second.flags.owndata:
         return first is second and first.size > 0
     try:

@@ -85,13 +85,9 @@ class ControlStep:
         trips = math.inf if limit is None else self._scalar(limit, "trip count")
         going = condition is None or self._scalar(condition, "condition")
         # A body may declare its two counters as scalars or as vectors of one.
-        trip_shape, going_shape = [
-            (1,) if spec.shape else () for spec in list(body.graph.inputs.values())[:2]
-        ]
+        trip_shape, going_shape, *_ = [(1,) if spec.shape else () for spec in body.graph.inputs.values()]
         rows: list[list[Array]] = []
-        seconds = (
-            DEFAULT_LOOP_TIMEOUT if context.options.loop_timeout is None else context.options.loop_timeout
-        )
+        seconds = DEFAULT_LOOP_TIMEOUT if (given := context.options.loop_timeout) is None else given
         with context.scope() as scope:
             timer = self._runtime.clock.call_at(perf_counter() + seconds, lambda: scope.end_loop(seconds))
             try:
@@ -108,18 +104,10 @@ class ControlStep:
             finally:
                 self._runtime.clock.cancel(timer)
         specs = body.output_specs()[1 + len(carried) :]
-        if trip and not specs:
-            return carried
-        return await context.offload(
-            self._runtime.cpu.pool,
-            lambda: [
-                *(carried if trip else copy.deepcopy(carried)),
-                *(self._stack([row[at] for row in rows], spec, 0) for at, spec in enumerate(specs)),
-            ],
-        )
+        return carried if trip and not specs else await self._gather(context, carried, rows, specs)
 
     async def _scan(self, context: StepContext, arguments: list[Any], outer: Values) -> list[Any]:
-        body, settings, pool = self._bodies["body"], self._settings, self._runtime.cpu.pool
+        body, settings = self._bodies["body"], self._settings
         count = settings["num_scan_inputs"]
         state, sequences = arguments[:-count], arguments[-count:]
         backwards = settings.get("scan_input_directions") or settings.get("directions") or [0] * count
@@ -140,15 +128,20 @@ class ControlStep:
             results = await body.run(context, [*state, *slices], outer)
             rows.append(results[len(state) :])
             state = results[: len(state)]
-        specs = body.output_specs()[len(state) :]
-        axes = settings.get("scan_output_axes") or [0] * len(specs)
-        backwards = settings.get("scan_output_directions") or [0] * len(specs)
+        return await self._gather(context, state, rows, body.output_specs()[len(state) :])
+
+    async def _gather(
+        self, context: StepContext, state: list[Any], rows: list[list[Any]], specs: list[TensorSpec]
+    ) -> list[Any]:
+        """The final `state`, and then the scan outputs, each stacked from its column of `rows`."""
+        axes = self._settings.get("scan_output_axes") or [0] * len(specs)
+        backwards = self._settings.get("scan_output_directions") or [0] * len(specs)
 
         def gather() -> list[Any]:
             columns = [[row[at] for row in rows][:: -1 if backwards[at] else 1] for at in range(len(specs))]
             return [*(state if rows else copy.deepcopy(state)), *map(self._stack, columns, specs, axes)]
 
-        return await context.offload(pool, gather)
+        return await context.offload(self._runtime.cpu.pool, gather)
 
     async def _batched_scan(self, context: StepContext, arguments: list[Any], outer: Values) -> list[Any]:
         """Before opset 9 every value has a batch axis, and shorter sequences give zeros at their end."""
@@ -171,11 +164,7 @@ class ControlStep:
             for at in range(states, len(results)):
                 results[at] = np.pad(results[at], [(0, longest - length)] + [(0, 0)] * (results[at].ndim - 1))
             rows.append(results)
-        specs = self._bodies["body"].output_specs()
-        return await context.offload(
-            self._runtime.cpu.pool,
-            lambda: [self._stack([row[at] for row in rows], spec, 0) for at, spec in enumerate(specs)],
-        )
+        return await self._gather(context, [], rows, self._bodies["body"].output_specs())
 
     def _scalar(self, value: Array, role: str) -> Any:
         if value.size != 1:

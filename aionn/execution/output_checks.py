@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from aionn.memory.files import arrays_in
 from aionn.memory.tensor import DeviceTensor
 from aionn.types.errors import OpFailedError
 from aionn.types.tensors import Shape, TensorSpec, dtype_name, shape_fits, shape_text
@@ -45,7 +46,7 @@ def checked_results(
         raise OpFailedError(
             f"device {device!r} returned a {type(returned).__name__}, not a mapping of outputs"
         )
-    taken = [array for value in inputs.values() for array in _arrays_in(value)]
+    taken = [array for value in inputs.values() for array in arrays_in(value)]
     results = {}
     for name, spec in specs.items():
         if name not in returned:
@@ -57,10 +58,6 @@ def checked_results(
         else:
             results[name] = _checked(device, spec, value, expected.get(name), taken)
     return results
-
-
-def _arrays_in(value: Any) -> list[Any]:
-    return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, np.ndarray)]
 
 
 def _checked(device: str, spec: TensorSpec, value: Any, expected: Shape | None, taken: list[Any]) -> Any:

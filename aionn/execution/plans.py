@@ -59,15 +59,10 @@ class CompoundPlan:
         self._cpu = cpu
         self._outputs = graph.outputs
         self._absent = {name: None for name, spec in graph.inputs.items() if spec.kind == "optional"}
-        produced = (
-            {name for step in plan.steps for name in step.outputs} - graph.inputs.keys() - constants.keys()
-        )
+        produced = {name for step in plan.steps for name in step.outputs} - {*graph.inputs, *constants}
         self._passed_through = [name for name in graph.outputs if name not in produced]
-        self._readers = {
-            temporary.name: frozenset(temporary.readers)
-            for temporary in plan.temporaries
-            if temporary.name not in graph.outputs
-        }
+        inner = (temporary for temporary in plan.temporaries if temporary.name not in graph.outputs)
+        self._readers = {temporary.name: frozenset(temporary.readers) for temporary in inner}
         # Steps of one device keep their order, so only different devices overlap.
         latest: dict[str, int] = {}
         self._after = []
@@ -88,9 +83,7 @@ class CompoundPlan:
 
         async def run_step(context: StepContext, index: int) -> None:
             step = self.plan.steps[index]
-            own_targets = (
-                {name: targets[name] for name in step.outputs if name in targets} if targets else targets
-            )
+            own_targets = {name: targets[name] for name in step.outputs if name in targets}
             feed = {name: values[name] for name in step.inputs}
             try:
                 values.update(await self.steps[index].run(context, feed, own_targets, given))
@@ -117,10 +110,8 @@ class CompoundPlan:
                 values.pop(name, None)
         if self._passed_through:
             # What the caller gets is theirs for good, so it cannot be their input or our constant.
-            values |= await context.offload(
-                self._cpu,
-                lambda: {name: copy.deepcopy(context.to_host(values[name])) for name in self._passed_through},
-            )
+            held = await context.staged(self._cpu, {name: values[name] for name in self._passed_through})
+            values |= await context.offload(self._cpu, lambda: {n: copy.deepcopy(v) for n, v in held.items()})
         return {name: values[name] for name in self._outputs}
 
     async def _overlap(
@@ -131,8 +122,7 @@ class CompoundPlan:
         failures: list[Exception] = []
 
         async def after_its_fences(scope: StepContext, index: int) -> None:
-            for earlier in self._after[index]:
-                await ended(fences[earlier])
+            await ended(*(fences[earlier] for earlier in self._after[index]))
             try:
                 if not failures:
                     await run_step(scope, index)
@@ -143,8 +133,7 @@ class CompoundPlan:
         with context.scope() as scope:
             for index in range(len(self.steps)):
                 fences.append(Fiber(after_its_fences(scope, index)))
-            for fence in fences:
-                await fence
+            await ended(*fences)
         if failures:
             raise failures[0]
 

@@ -54,8 +54,7 @@ class ProgramSet:
 
     async def retire(self) -> None:
         """Close it, when no call uses it any more."""
-        for preparing in self._preparing.copy():
-            await ended(preparing)
+        await ended(*self._preparing.copy())
         await self._runtime.background.call(self.close)
 
 

@@ -32,16 +32,14 @@ _MOST_PREEMPTIONS = 2
 _NO_ERROR = ResultCode.NO_ERROR
 
 
+@dataclass(eq=False, slots=True)
 class StepIO:
     """What stays the same over the attempts of one step, and the buffer sizes that grow between them."""
 
-    __slots__ = ("expected", "inputs", "sizes", "targets")
-
-    def __init__(self, inputs: Values, targets: Mapping[str, Any]) -> None:
-        self.inputs = inputs
-        self.targets = targets
-        self.expected: Mapping[str, Shape] = {}
-        self.sizes: dict[str, int] = {}
+    inputs: Values
+    targets: Mapping[str, Any]
+    expected: Mapping[str, Shape] = field(default_factory=dict)
+    sizes: dict[str, int] = field(default_factory=dict)
 
     def given_to(self, device: OpenDevice) -> dict[str, Any]:
         """The caller's buffers that `device` writes into by itself. The others are filled afterwards."""

@@ -169,12 +169,8 @@ class Runtime:
         return [self.cpu, self.reference, *others]
 
     def _close_pools(self) -> list[WorkerPool]:
-        pools = [
-            self.loads,
-            self.background,
-            self.relay,
-            *(d.pool for d in (*self.open_devices(), *self.private_devices.copy())),
-        ]
+        devices = (*self.open_devices(), *self.private_devices.copy())
+        pools = [self.loads, self.background, self.relay, *(device.pool for device in devices)]
         for pool in pools:
             pool.close()
         return pools
@@ -187,10 +183,8 @@ class Runtime:
         return closed
 
     async def _close_models(self) -> None:
-        for closing in [model.close("the engine was closed") for model in self.models.copy()]:
-            await ended(closing)
-        for finish in self.traces.copy().values():
-            await ended(finish())
+        await ended(*(model.close("the engine was closed") for model in self.models.copy()))
+        await ended(*(finish() for finish in self.traces.copy().values()))
         await self.logs_sent()
 
     def _shut_down(self, closed: Signal[None]) -> None:

@@ -39,12 +39,8 @@ _BLOCK = 1 << 20
 def check_cache_dir(cache_dir: Any) -> Path | None:
     if cache_dir is None:
         return None
-    if (
-        not isinstance(cache_dir, str | os.PathLike)
-        or not isinstance(os.fspath(cache_dir), str)
-        or cache_dir == ""
-        or "\0" in os.fspath(cache_dir)
-    ):
+    text = os.fspath(cache_dir) if isinstance(cache_dir, str | os.PathLike) else None
+    if not isinstance(text, str) or not text or "\0" in text:
         raise BadDataError(f"cache_dir must be the path of a folder, not {cache_dir!r}")
     return Path(cache_dir)
 
@@ -138,11 +134,8 @@ class Cache:
                 os.replace(scratch, scratch.with_name(payload))
             self.write("compiled", key, {"payload": payload})
             for other in scratch.parent.iterdir():
-                replaced = other.suffix == ".bin" and other.name != payload
-                abandoned = (
-                    other.suffix == ".tmp" and time.time() - other.stat().st_mtime > _ABANDONED_SECONDS
-                )
-                if replaced or abandoned:
+                is_old = other.suffix == ".tmp" and time.time() - other.stat().st_mtime > _ABANDONED_SECONDS
+                if is_old or (other.suffix == ".bin" and other.name != payload):
                     other.unlink(missing_ok=True)
         except FileNotFoundError:  # Another process is storing the same entry.
             pass

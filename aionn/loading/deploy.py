@@ -65,5 +65,5 @@ def with_batcher(model: LoadedModel, deployment: Deployment) -> Deployment:
         tuner=BatchSizeTuner(model.graph.weight_bytes, on_cpu=deployment.cpu_step is not None),
     )
     shares = {device.pool: deployment.programs.shares[device] for device in deployment.devices.values()}
-    batcher = Batcher(shared, shares, model.runtime.clock, deployment.inline, has_loop=model.graph.has_loop)
+    batcher = Batcher(shared, shares, model.runtime.clock, deployment.inline, model.graph.has_loop)
     return replace(deployment, batcher=batcher)
