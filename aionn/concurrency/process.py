@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
-from aionn.types.errors import WorkCancelledError
+from aionn.types.errors import BadStateError, WorkCancelledError, as_shortage
 
 # How long exit waits for a driver that may never return.
 _EXIT_GRACE = 1.0
@@ -31,9 +31,13 @@ _owners: weakref.WeakValueDictionary[int, ThreadOwner] = weakref.WeakValueDictio
 
 
 def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
+    """What it raises when no thread can be had is a `RuntimeError` too."""
     # An empty context: the thread outlives the call that happened to start it.
     thread = threading.Thread(target=contextvars.Context().run, args=(target,), name=name, daemon=True)
-    thread.start()
+    try:
+        thread.start()
+    except RuntimeError as error:
+        raise as_shortage(error, "starting a thread") or BadStateError(str(error)) from error
     return thread
 
 

@@ -163,6 +163,9 @@ class Device(abc.ABC):
     _runs_only_for_callers = False
     """The engine starts no run of its own on it: no check, no warm-up and no measurement."""
 
+    _stuck_seconds = 10.0
+    """The engine's setting of that name, which it assigns before `open`."""
+
     @property
     def alive(self) -> bool:
         """False from the death of its process or machine until its restart. It must not block."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from aionn.types.errors import AionnError, BadDataError, OpFailedError, OutOfMemoryError
+from aionn.types.errors import AionnError, BadDataError, OpFailedError, OutOfMemoryError, as_shortage
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -57,6 +57,8 @@ def run_error(error: Exception) -> AionnError:
 def load_error(error: Exception, model: str) -> AionnError:
     if is_out_of_memory(error):
         return OutOfMemoryError(f"ONNX Runtime ran out of memory while loading {model}: {reason(error)}")
+    if shortage := as_shortage(error, f"loading {model}"):
+        return shortage
     if locale := re.search(r"construct locale with name:([\w.@-]+)", str(error)):
         return BadDataError(
             f"{model} normalises text with the locale {locale[1]}, which this machine lacks. "

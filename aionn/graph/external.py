@@ -12,7 +12,7 @@ from onnx import TensorProto
 from aionn.graph.diagnosis import LFS_ADVICE, LFS_POINTER
 from aionn.graph.storage import Blob, Span, pin_descriptor
 from aionn.graph.weights import LARGE_TENSOR, OWN_BLOB, external_entries, fill, point_at, tensor_bytes
-from aionn.types.errors import BadDataError, BadStateError
+from aionn.types.errors import BadDataError, BadStateError, as_shortage
 
 # huggingface_hub puts this file in a store that the repositories of one cache share.
 _SHARED_BLOBS_MARKER = ".huggingface-shared-blobs"
@@ -94,7 +94,8 @@ class WeightFiles:
         except (FileNotFoundError, NotADirectoryError) as error:
             raise BadDataError(f"{subject} is missing. Put it at {str(path)!r}.") from error
         except OSError as error:
-            raise BadDataError(f"{subject} cannot be read: {error.strerror}.") from error
+            unreadable = BadDataError(f"{subject} cannot be read: {error.strerror}.")
+            raise as_shortage(error, f"reading {location!r}") or unreadable from error
         if blob.read(0, len(LFS_POINTER)) == LFS_POINTER:
             raise BadDataError(f"{subject} {LFS_ADVICE}")
         return blob

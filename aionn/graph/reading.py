@@ -19,7 +19,7 @@ from aionn.graph.storage import Blob, pin_file, store
 from aionn.graph.weights import OWN_BLOB, external_entries, is_stub
 from aionn.graph.wire import parse_skeleton
 from aionn.graph.writing import stream_model
-from aionn.types.errors import BadDataError
+from aionn.types.errors import BadDataError, as_shortage
 
 if TYPE_CHECKING:
     import onnx_ir
@@ -84,7 +84,8 @@ def _read_file(given: str) -> Graph:
     except (FileNotFoundError, NotADirectoryError) as error:
         raise BadDataError(f"{subject} {diagnosis.missing_advice(given, path)}") from error
     except OSError as error:
-        raise BadDataError(f"{given[:300]!r} cannot be read: {error.strerror}.") from error
+        unreadable = BadDataError(f"{given[:300]!r} cannot be read: {error.strerror}.")
+        raise as_shortage(error, f"reading {subject}") or unreadable from error
     return _assemble(_parse(blob, subject), blob, subject, path=path)
 
 

@@ -17,7 +17,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from aionn.types.errors import AionnError, BadDataError, OpFailedError, OutOfMemoryError, UnmappableError
+from aionn.types.errors import (
+    AionnError,
+    BadDataError,
+    OpFailedError,
+    OutOfMemoryError,
+    UnmappableError,
+    as_shortage,
+)
 from aionn.types.tensors import Array
 
 # A view with holes is read with them, this much at a time.
@@ -121,7 +128,8 @@ def map_file(file: Any, size: int, writable: bool) -> Array:
             MAPPED[mapped.start] = mapped
             weakref.finalize(pages, mapped._forget).atexit = False
     except (OSError, ValueError) as error:
-        raise UnmappableError(f"cannot map {file.name!r}: {error}") from error
+        unmappable = UnmappableError(f"cannot map {file.name!r}: {error}")
+        raise as_shortage(error, f"mapping {file.name!r}") or unmappable from error
     return content
 
 

@@ -16,14 +16,14 @@ import numpy.typing as npt
 from aionn.memory.files import file_of, map_file
 from aionn.memory.segment import Segment
 from aionn.memory.tensor import DeviceValue
-from aionn.types.errors import BadDataError, BadStateError, UnmappableError
+from aionn.types.errors import BadDataError, BadStateError, UnmappableError, as_shortage
 from aionn.types.tensors import Array, Shape, TensorSpec, dtype_name, shape_text
 
 
 class Allocation:
     """What allocated memory holds. Its users keep a reference, so closing never frees it under them."""
 
-    __slots__ = ("content", "declared", "initialized", "roles")
+    __slots__ = ("__weakref__", "content", "declared", "initialized", "roles")
 
     def __init__(self, content: Array | DeviceValue, roles: Sequence[TensorSpec]) -> None:
         self.content = content
@@ -77,7 +77,8 @@ class Memory:
             with open(path, "r+b" if writable else "rb", buffering=0) as file:
                 return cls(map_file(file, status.st_size, writable))
         except (OSError, TypeError, ValueError) as error:
-            raise BadDataError(f"cannot open {path!r} as memory: {error}") from error
+            unreadable = BadDataError(f"cannot open {path!r} as memory: {error}")
+            raise as_shortage(error, f"opening {path!r}") or unreadable from error
 
     @property
     def device(self) -> str | None:

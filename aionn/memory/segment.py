@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import mmap
 import os
 import sys
@@ -13,7 +14,7 @@ from typing import Any, Self
 import numpy as np
 
 from aionn.concurrency import machine
-from aionn.types.errors import BadStateError, OutOfMemoryError, UnmappableError
+from aionn.types.errors import BadStateError, OutOfMemoryError, UnmappableError, as_aionn_error
 from aionn.types.tensors import Array
 
 # Asking the system how much is free takes longer than allocating less than this.
@@ -35,6 +36,8 @@ class Segment:
         try:
             self._hold(_reserve(nbytes) if nbytes and os.name == "posix" else -1, nbytes)
         except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise as_aionn_error(error, "allocating shared memory") from error
             raise OutOfMemoryError(
                 f"cannot allocate {nbytes:,} bytes of shared memory: {error.strerror}"
             ) from error

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from aionn.telemetry.spans import Span
 from aionn.types.codes import ResultCode
-from aionn.types.errors import BadDataError
+from aionn.types.errors import BadDataError, as_shortage
 
 FORMAT = 1
 _CALLS = "calls"
@@ -38,7 +38,8 @@ def write_trace(path: Path, calls: Sequence[TracedCall], began: float, dropped: 
                 file.write(f"{',' if index else ''}\n{json.dumps(event)}")
             file.write("\n]}\n")
     except OSError as error:
-        raise BadDataError(f"cannot write the trace to {str(path)!r}: {error.strerror}") from error
+        unwritable = BadDataError(f"cannot write the trace to {str(path)!r}: {error.strerror}")
+        raise as_shortage(error, "writing the trace") or unwritable from error
 
 
 class _Tracks:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import errno
+import re
 from collections.abc import Mapping
 from typing import ClassVar, Self
 
@@ -104,7 +106,7 @@ class MissedDeadlineError(_TransientOrPersistent, TimeoutError):
 
 
 class ResourceExhaustedError(_TransientOrPersistent, RuntimeError):
-    """The queue is full, or the request can never fit."""
+    """A queue is full, the process lacks descriptors, threads or disk, or the request can never fit."""
 
     _transient = ResultCode.RESOURCE_EXHAUSTED_TRANSIENT
     _persistent = ResultCode.RESOURCE_EXHAUSTED_PERSISTENT
@@ -134,12 +136,39 @@ def error_for(code: ResultCode, message: str) -> AionnError:
     raise BadDataError(f"{code} is not a failure, so it has no exception")
 
 
+# By the system's own words, because runtimes and the import system pass on only those.
+_SHORTAGES = {
+    "file descriptors. Close some, or raise `ulimit -n`": re.compile(
+        r"Too many open files|system error number 2[34]\b"
+    ),
+    "threads. Raise `ulimit -u`, or the container's limit on processes": re.compile(
+        r"can't start new thread|pthread_create|Resource temporarily unavailable"
+    ),
+    "disk space. Free some, or set TMPDIR to a writable folder": re.compile(
+        r"No space left on device|Disk quota exceeded|No usable temporary directory"
+    ),
+}
+
+
+def as_shortage(error: BaseException, doing: str) -> AionnError | None:
+    """The error to raise if `error` comes from a lack of resources, which is no model's or device's fault."""
+    text = (error.strerror or "") if isinstance(error, OSError) else str(error)
+    shortage: AionnError
+    if lacking := next((name for name, words in _SHORTAGES.items() if words.search(text)), None):
+        shortage = ResourceExhaustedError(f"{doing} failed, because the process is out of {lacking}.")
+    elif isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+        shortage = OutOfMemoryError(f"{doing} failed: {type(error).__name__}: {error}")
+    else:
+        return None
+    shortage.__cause__ = error
+    return shortage
+
+
 def as_aionn_error(error: BaseException, doing: str) -> AionnError:
     """Return our own errors as they are, and wrap any other as the `__cause__` of one."""
     if isinstance(error, AionnError):
         return error
-    kind = OutOfMemoryError if isinstance(error, MemoryError) else OpFailedError
-    wrapped = kind(f"{doing} failed: {type(error).__name__}: {error}")
+    wrapped = as_shortage(error, doing) or OpFailedError(f"{doing} failed: {type(error).__name__}: {error}")
     wrapped.__cause__ = error
     return wrapped
 

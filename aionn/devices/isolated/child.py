@@ -43,27 +43,28 @@ class _Line(Channel):
 
 
 class Child:
-    """It starts after `delay` seconds, and takes requests once its keeper is ready.
+    """It starts after `delay` seconds, and takes requests once its monitor is ready.
 
     Attributes:
         tensors: The handles of the tensors that live in it.
         served: It has finished a run, so it is no part of a crash loop.
     """
 
-    def __init__(self, name: str, order: tuple[str | bytes, int], delay: float) -> None:
+    def __init__(self, name: str, order: tuple[str | bytes, int], delay: float, stuck_seconds: float) -> None:
         self.name = name
         self.tensors: set[int] = set()
         self.served = False
         self.numbers = itertools.count()
-        self.monitor = ProcessMonitor(name, order)
+        self.monitor = ProcessMonitor(name, order, stuck_seconds)
         self._disowned = self._overdue = False
+        self._unanswered: set[int] = set()
         self._idle: deque[_Line] = deque()
         self._unsent: deque[bytes] = deque()
         # Keeps the socket from closing under a sender. Reentrant, because finalizers send notes.
         self._noting = threading.RLock()
         self.monitor.ended.when_done(self._hang_up)
         try:
-            self.monitor.start(delay, self._tidy)
+            self.monitor.start(delay, self._each_round)
         except BaseException:
             self._hang_up()
             raise
@@ -99,6 +100,7 @@ class Child:
         tick, ticket = self._ticker(context), next(self.numbers)
         line = None
         try:
+            self._unanswered.add(ticket)
             line = self._take_line(tick)
             if context is not None:
                 number = line.number
@@ -115,6 +117,8 @@ class Child:
             if lost:
                 raise Lost(begun) from None
             raise
+        finally:
+            self._unanswered.discard(ticket)
         failed = isinstance(answer, Failure)
         try:
             if failed:
@@ -184,7 +188,7 @@ class Child:
     def _put_back(self, line: _Line) -> None:
         line.used_at = time.monotonic()
         self._idle.append(line)
-        # Listed first and checked second, while the keeper does the reverse: one of the two closes it.
+        # Add it before checking `gone`. The monitor sets that before it closes the lines, so one does.
         if self.gone:
             self._close_lines()
 
@@ -195,7 +199,7 @@ class Child:
                     self.monitor.notes.send(notes, NO_SIGNAL)
                 else:
                     send_with(self.monitor.notes, notes, [end.fileno()])
-            except OSError:  # It is full, or the child is gone, which the keeper will see.
+            except OSError:  # It is full, or the child is gone, which the monitor will see.
                 return False
         return True
 
@@ -208,6 +212,13 @@ class Child:
             if notes and not self._try_to_send(b"".join(notes)):
                 self._unsent.extendleft(notes)
                 return
+
+    def _each_round(self) -> bool:
+        """Whether it owes an answer. It is then asked for a sign of life."""
+        self._tidy()
+        if owes := bool(self._unanswered):
+            self.note(Note.PING)
+        return owes
 
     def _tidy(self) -> None:
         self._send_notes()

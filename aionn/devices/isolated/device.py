@@ -66,7 +66,7 @@ class IsolatedDevice(HostedDevice):
     def open(self) -> None:
         if os.name != "posix":
             raise UnavailableDeviceError(f"device {self.name!r} needs Linux, macOS or another Unix")
-        self._supervisor.open()
+        self._supervisor.open(self._stuck_seconds)
         if self._lazy:
             return
         try:

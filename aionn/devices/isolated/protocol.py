@@ -4,7 +4,7 @@ import enum
 import struct
 
 NOTE = struct.Struct("<BQQ")
-"""A `Note` and two numbers. Notes get no answer, and have a socket of their own to overtake requests."""
+"""A `Note` and two numbers. Notes have a socket of their own to overtake requests."""
 
 
 class Note(enum.IntEnum):
@@ -12,3 +12,4 @@ class Note(enum.IntEnum):
     CANCEL = 1  # A channel's number, and the ticket of a request.
     FREE = 2  # The handle of a program or a tensor.
     QUIT = 3
+    PING = 4  # The child answers with a byte on its lifeline.

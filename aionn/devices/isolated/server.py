@@ -22,7 +22,7 @@ _ORPHAN_CHECK_SECONDS = 0.5
 def serve(parent: int, lifeline_descriptor: int, notes_descriptor: int) -> None:
     """Return when told to quit. The lifeline stays open until the process ends, which is how that is seen."""
     lifeline = Channel(socket.socket(fileno=os.dup(lifeline_descriptor)), asks=False)
-    server = _Server(parent, socket.socket(fileno=os.dup(notes_descriptor)))
+    server = _Server(parent, lifeline_descriptor, socket.socket(fileno=os.dup(notes_descriptor)))
     threading.Thread(target=server.read_notes, name="aionn-notes", daemon=True).start()
     inner, threads = lifeline.receive()
     try:
@@ -40,7 +40,8 @@ def serve(parent: int, lifeline_descriptor: int, notes_descriptor: int) -> None:
 class _Server:
     host: Host
 
-    def __init__(self, parent: int, notes: socket.socket) -> None:
+    def __init__(self, parent: int, lifeline: int, notes: socket.socket) -> None:
+        self._lifeline = lifeline
         self._parent = parent
         self._notes = notes
         self._desks: dict[int, _Desk] = {}
@@ -68,6 +69,8 @@ class _Server:
         elif kind == Note.CANCEL:
             if (desk := self._desks.get(number)) is not None:
                 desk.cancel(ticket)
+        elif kind == Note.PING:
+            os.write(self._lifeline, b".")
         else:
             self.unwanted.put(number if kind == Note.FREE else None)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from aionn.concurrency import process
-from aionn.devices.contract import RunContext
+from aionn.devices.contract import Device, RunContext
 from aionn.devices.hosting.answers import Lost, wait_for
 from aionn.devices.isolated.child import Child
 from aionn.types.errors import BadStateError, WorkCancelledError
@@ -30,9 +30,11 @@ class Supervisor:
         self._users = 0
         self._closed = False
         self._barren = 0
+        self._stuck_seconds = Device._stuck_seconds
 
-    def open(self) -> None:
+    def open(self, stuck_seconds: float) -> None:
         with self._lock:
+            self._stuck_seconds = stuck_seconds
             self._users += 1
             self._closed = False
 
@@ -90,7 +92,7 @@ class Supervisor:
                 raise BadStateError(f"device {self.name!r} is closed")
             if self.child is None or self.child.gone:
                 process.watch(self)
-                self.child = Child(self.name, self._order, self._pause())
+                self.child = Child(self.name, self._order, self._pause(), self._stuck_seconds)
             return self.child
 
     def _pause(self) -> float:
