@@ -27,6 +27,8 @@ nav:
       - plans.md
       - fences.md
       - memory.md
+      - model-pool.md
+      - health.md
       - errors.md
   - Devices:
       - devices.md

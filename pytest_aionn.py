@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -54,15 +54,62 @@ def aionn_engine(
     run_apart(engine.aclose, _CLOSE_SECONDS, "closing aionn_engine")
 
 
+@pytest.fixture(scope="session")
+def aionn_shared_options() -> Mapping[str, Any]:
+    """The arguments of `aionn_shared_engine`. Override it in a conftest.py, with session scope."""
+    return {}
+
+
+@pytest.fixture(scope="session")
+def aionn_shared_engine(aionn_shared_options: Mapping[str, Any]) -> Iterator[aionn.Engine]:
+    """One `aionn.Engine` for the whole run, on which a module- or session-scoped fixture can load a model.
+
+    A test that leaves an execution in flight fails, and that work is cancelled before the next test.
+    """
+    from aionn import Engine
+    from aionn.testing.threads import run_apart
+
+    engine = Engine(**aionn_shared_options)
+    run_apart(engine.__aenter__, _CLOSE_SECONDS, "opening the devices of aionn_shared_engine")
+    yield engine
+    run_apart(engine.aclose, _CLOSE_SECONDS, "closing aionn_shared_engine")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
     # Not at teardown: by then the async plugin may have cancelled the leaked tasks, and so hidden them.
     result = yield
-    engine = item.stash.get(_WATCHED, None)
-    if engine is not None and (leaked := engine.in_flight):
+    if (engine := item.stash.get(_WATCHED, None)) is not None:
+        _fail_for_leaks(engine.in_flight, "aionn_engine")
+    return result
+
+
+@pytest.hookimpl(wrapper=True, specname="pytest_runtest_call")
+def pytest_runtest_call_on_a_shared_engine(item: pytest.Item) -> Generator[None, object, object]:
+    engine = getattr(item, "funcargs", {}).get("aionn_shared_engine")
+    markers = [marker.kwargs for marker in item.iter_markers("aionn") if "allow_leaks" in marker.kwargs]
+    if engine is None or (markers and markers[0]["allow_leaks"]):
+        return (yield)
+    from aionn.testing.leaks import calls_in_flight, cancel_and_wait
+    from aionn.testing.threads import run_apart
+
+    # What a fixture or an earlier test has started is not this test's.
+    earlier = calls_in_flight(engine)
+    try:
+        result = yield
+    finally:
+        if leaked := calls_in_flight(engine) - earlier:
+            run_apart(
+                lambda: cancel_and_wait(leaked), _CLOSE_SECONDS, "cancelling the work that a test leaked"
+            )
+    _fail_for_leaks(len(leaked), "aionn_shared_engine")
+    return result
+
+
+def _fail_for_leaks(leaked: int, fixture: str) -> None:
+    if leaked:
         pytest.fail(
-            f"the test leaked work: {leaked} execution(s) of aionn_engine had not ended when it returned. "
+            f"the test leaked work: {leaked} execution(s) of {fixture} had not ended when it returned. "
             "Await each one, or cancel it and await that.",
             pytrace=False,
         )
-    return result

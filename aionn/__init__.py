@@ -2,7 +2,7 @@
 
 from aionn.batching.settings import Batching, BatchingStatus
 from aionn.concurrency.events import Event, PendingOutput
-from aionn.default import allocate, download, list_devices, load, register_op, stats
+from aionn.default import allocate, download, health, list_devices, load, register_op, stats
 from aionn.devices import Device
 from aionn.devices.registry import DeviceInfo
 from aionn.dispatch.executions import Burst, Execution
@@ -28,7 +28,7 @@ from aionn.types.errors import (
 from aionn.types.outputs import Outputs
 from aionn.types.report import Attempt, Measurement, Report
 from aionn.types.tensors import TensorSpec
-from aionn.types.usage import Latency, Stats, Usage
+from aionn.types.usage import Health, Latency, Stats, Usage
 
 __version__ = "0.1.0"
 
@@ -47,6 +47,7 @@ __all__ = [
     "Engine",
     "Event",
     "Execution",
+    "Health",
     "Latency",
     "Measurement",
     "Memory",
@@ -73,6 +74,7 @@ __all__ = [
     "allocate",
     "copy",
     "download",
+    "health",
     "list_devices",
     "load",
     "register_op",

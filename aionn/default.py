@@ -19,7 +19,7 @@ from aionn.loading.load import Progress, start_download
 from aionn.memory.memory import Memory
 from aionn.types.codes import Priority
 from aionn.types.tensors import TensorSpec
-from aionn.types.usage import Stats
+from aionn.types.usage import Health, Stats
 
 _default: dict[None, Engine] = {}
 
@@ -47,6 +47,7 @@ async def load(
     outputs: Sequence[str] | None = None,
     session_options: Mapping[str, Any] | None = None,
     op_libraries: Iterable[str | os.PathLike[str]] | None = None,
+    lazy: bool = False,
 ) -> CompiledModel:
     """Read a model and prepare it on the default engine.
 
@@ -59,6 +60,7 @@ async def load(
     matrix input, in the order of training, so that a table's columns go by name. `outputs` keeps only
     these, and drops the nodes that they do not need. `session_options` are ONNX Runtime's configuration
     entries and its "graph_optimization_level". `op_libraries` are shared libraries of custom ops.
+    With `lazy`, the model is only read, and its first call loads it.
     """
     return await _default_engine().load(
         source,
@@ -73,6 +75,7 @@ async def load(
         outputs=outputs,
         session_options=session_options,
         op_libraries=op_libraries,
+        lazy=lazy,
     )
 
 
@@ -84,6 +87,11 @@ async def allocate(roles: Iterable[TensorSpec], shape: Sequence[int | None] | No
 def stats() -> Stats:
     """`Engine.stats` of the default engine."""
     return _default_engine().stats()
+
+
+def health() -> dict[str, Health]:
+    """`Engine.health` of the default engine."""
+    return _default_engine().health()
 
 
 def register_op(op_type: str, function: Callable[..., Any], *, domain: str = "") -> None:
@@ -108,6 +116,4 @@ async def download(url: str, progress: Progress | None = None) -> Path:
 async def list_devices() -> list[DeviceInfo]:
     """Every device that aionn knows, with why it is absent where it is."""
     runtime = _default_engine()._runtime
-    surveyed = runtime.background.call(lambda: survey(runtime.threads))
-    await loops.wait(surveyed)
-    return surveyed.result()
+    return await loops.result_of(runtime.background.call(lambda: survey(runtime.threads)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -15,6 +16,7 @@ from aionn.devices.checks import threads_or_all
 from aionn.devices.contract import Device
 from aionn.dispatch import allocation
 from aionn.dispatch.handle import ModelHandle
+from aionn.dispatch.health import HealthMonitor, is_blocked
 from aionn.dispatch.model import models_of
 from aionn.dispatch.tracing import Trace
 from aionn.execution.options import check_priority
@@ -24,14 +26,19 @@ from aionn.graph.settings import check_settings
 from aionn.inputs import Table, check_columns
 from aionn.loading.cache import check_cache_dir
 from aionn.loading.load import Loading
+from aionn.loading.model_pool import ModelPool
 from aionn.loading.placement import Request
+from aionn.memory.budget import Budget
 from aionn.memory.memory import Memory
 from aionn.model import CallableModel
-from aionn.types.arguments import check_count, check_seconds
+from aionn.types.arguments import check_count, check_duration
 from aionn.types.codes import Priority
 from aionn.types.errors import BadDataError, BadStateError
 from aionn.types.tensors import TensorSpec
-from aionn.types.usage import Stats, Usage
+from aionn.types.usage import Health, Stats, Usage
+
+# In place of infinite seconds, which the system's timers do not take.
+_NEVER = 1e6
 
 
 class Engine:
@@ -41,6 +48,9 @@ class Engine:
     process may use. `max_pending` bounds each device's queue. With `inline=False`, not even a tiny
     model runs on the event loop. `memory_limit` is the most bytes that one run may take beside the
     weights; the default is half of the memory. `rest_seconds` is a failing device's first rest.
+    `model_budget` is the most bytes of weights that loaded models hold together, and `keep_alive` the
+    seconds that an idle one stays loaded. `stuck_seconds` is how long a run that was told to stop, or a
+    child process that owes an answer, may stay silent before its device counts as stuck.
     """
 
     def __init__(
@@ -52,10 +62,11 @@ class Engine:
         inline: bool = True,
         memory_limit: int | None = None,
         rest_seconds: float = 1.0,
+        model_budget: int | None = None,
+        keep_alive: float | None = None,
+        stuck_seconds: float = 10.0,
     ) -> None:
         self._candidates = _check_devices(devices)
-        if check_seconds("rest_seconds", rest_seconds) is None or rest_seconds < 0:
-            raise BadDataError(f"rest_seconds must be zero or more, not {rest_seconds!r}")
         if not isinstance(inline, bool):
             raise BadDataError(f"inline must be True or False, not {inline!r}")
         if memory_limit is None:
@@ -65,8 +76,16 @@ class Engine:
             max_pending=check_count("max_pending", max_pending, least=0),
             inline=inline,
             memory_limit=check_count("memory_limit", memory_limit, least=1),
-            rest_seconds=rest_seconds,
+            rest_seconds=check_duration("rest_seconds", rest_seconds),
+            stuck_seconds=min(check_duration("stuck_seconds", stuck_seconds, may_be_zero=False), _NEVER),
+            budget=Budget(
+                math.inf if model_budget is None else check_count("model_budget", model_budget, least=1)
+            ),
         )
+        self._pool = ModelPool(
+            self._runtime, None if keep_alive is None else check_duration("keep_alive", keep_alive)
+        )
+        self._monitor = HealthMonitor(self._runtime)
 
     @property
     def threads(self) -> int:
@@ -89,6 +108,12 @@ class Engine:
                 for pool in pools
             ),
         )
+
+    def health(self) -> dict[str, Health]:
+        """For each device, whether it works, and if not, why. It never blocks."""
+        report = self._monitor.report()
+        self._monitor.probe(models_of(self._runtime), was_asked=True)
+        return report
 
     def trace(self, path: str | os.PathLike[str]) -> AbstractAsyncContextManager[None]:
         """`async with engine.trace("trace.json"):` records a timeline that Perfetto opens.
@@ -129,6 +154,7 @@ class Engine:
         outputs: Sequence[str] | None = None,
         session_options: Mapping[str, Any] | None = None,
         op_libraries: Iterable[str | os.PathLike[str]] | None = None,
+        lazy: bool = False,
     ) -> CompiledModel:
         """Read a model and prepare it on this engine. See `aionn.load`."""
         check_priority(priority)
@@ -143,6 +169,8 @@ class Engine:
             )
         if not isinstance(fallback, bool | None):
             raise BadDataError(f"fallback must be True, False or None, not {fallback!r}")
+        if not isinstance(lazy, bool):
+            raise BadDataError(f"lazy must be True or False, not {lazy!r}")
         if name is not None and not (isinstance(name, str) and name.strip() and name.isprintable()):
             raise BadDataError(f"name must be one line of text, not {name!r:.60}")
         explicit = listed is not None
@@ -158,8 +186,9 @@ class Engine:
             check_columns(columns),
             outputs,
             check_settings(session_options, op_libraries),
+            lazy,
         )
-        loading = Loading(self._runtime, request)
+        loading = Loading(self._runtime, self._pool, request)
         try:
             await loops.wait(loading.result)
         except BaseException:
@@ -176,26 +205,34 @@ class Engine:
         """
         runtime = self._runtime
         order = allocation.check_request(runtime, roles, shape)
-        if order.explicit and len(order.devices) > 1 and order.measurements:
-            # This would fail now, but a model may be about to move to the others' device.
-            for measured in order.measurements:
-                await loops.wait(measured)
+        # Where a role runs is known once its model is loaded, and that must last until the memory pins it.
+        pin = allocation.Pin()
+        try:
+            for model in order.models:
+                model.pins.add(pin)
+                await loops.result_of(model.loader.load())
             order = allocation.check_request(runtime, order.roles, order.shape)
-        allocated = runtime.background.call(lambda: allocation.allocate(runtime, order))
-        await loops.wait(allocated)
-        return allocated.result()
+            if order.explicit and len(order.devices) > 1 and order.measurements:
+                # This would fail now, but a model may be about to move to the others' device.
+                for measured in order.measurements:
+                    await loops.wait(measured)
+                order = allocation.check_request(runtime, order.roles, order.shape)
+            return await loops.result_of(runtime.background.call(lambda: allocation.allocate(runtime, order)))
+        finally:
+            for model in order.models:
+                model.pins.discard(pin)
 
     async def aclose(self) -> None:
         """Cancel all work, close the models and devices, and end the threads."""
         if not self._runtime.forked:
-            await loops.wait_to_the_end(self._runtime.close())
+            await loops.wait_to_the_end(closing := self._runtime.close())
+            closing.result()
 
     async def __aenter__(self) -> Self:
         self._runtime.check_usable()
         try:
             for opening in [self._runtime.open(device) for device in self._candidates]:
-                await loops.wait(opening)
-                opening.result()
+                await loops.result_of(opening)
         except BaseException:
             await self.aclose()
             raise
@@ -216,6 +253,21 @@ class CompiledModel(CallableModel):
     def engine(self) -> Engine:
         """The engine that loaded it."""
         return self._engine
+
+    @property
+    def alive(self) -> bool:
+        """Whether it is open and can serve calls.
+
+        It is false while a device of its plan is dead, which the next call restarts. Without fallback, it is
+        also false while such a device is stuck or keeps failing. Being unloaded does not count.
+        """
+        model = self._loaded
+        if model.refusal or model.runtime.refusal or model.loader.is_broken:
+            return False
+        is_well = not is_blocked(model)
+        self._engine._monitor.probe([model], was_asked=not is_well)
+        devices = model.deployment.devices.values() if model.loader.is_loaded else ()
+        return is_well and all(device.driver.alive for device in devices)
 
 
 def _by_name(usages: Iterable[tuple[str, Usage]]) -> dict[str, Usage]:

@@ -1,4 +1,4 @@
-"""The methods of `CompiledModel`, which `engine.py` completes with the one that gives its engine."""
+"""The methods of `CompiledModel`, which `engine.py` completes with those that need its engine."""
 
 from __future__ import annotations
 
@@ -57,22 +57,23 @@ class CallableModel:
     @property
     def plan(self) -> Plan:
         """Which device runs which nodes now. Print it to see why."""
-        return self._loaded.deployment.plan
+        if not (plan := self._loaded.deployment.plan).steps:
+            raise BadStateError(f"{self.name} has no plan before its first load. Await its warm_up().")
+        return plan
 
     @property
-    def alive(self) -> bool:
-        """Whether it is open, and no device of its plan has died. The next call restarts one that has."""
-        try:
-            self._loaded.check_usable()
-        except BadStateError:
-            return False
-        return all(device.driver.alive for device in self._loaded.deployment.devices.values())
+    def loaded(self) -> bool:
+        """Whether it holds its weights now. If not, its next call loads it."""
+        return self._loaded.loader.is_loaded
 
     @property
     def batching(self) -> BatchingStatus:
         """Whether its calls share runs now, and if not, why."""
         verifier = self._loaded.verifier
-        return BatchingStatus(enabled=False) if verifier is None else verifier.status
+        if verifier is not None:
+            return verifier.status
+        is_known = self._loaded.deployment.plan.steps
+        return BatchingStatus(enabled=False, reason=None if is_known else f"{self.name} is not loaded yet.")
 
     def __repr__(self) -> str:
         return f"<CompiledModel {self.name}: {', '.join(self.inputs)} -> {', '.join(self.outputs)}>"
@@ -139,9 +140,10 @@ class CallableModel:
         `return_errors` yielded there. The other arguments apply to each call.
         """
         if concurrency is None:
+            model = self._loaded
             verifier, workers = (
-                self._loaded.verifier,
-                max(d.pool.workers for d in self._loaded.deployment.devices.values()),
+                model.verifier,
+                max(pool.workers for pool in model.deployment.pools or [model.runtime.cpu.pool]),
             )
             concurrency = (
                 2 * workers * (verifier.settings.max_size if verifier and verifier.status.enabled else 2)
@@ -153,19 +155,17 @@ class CallableModel:
         )
 
     async def warm_up(self, inputs: Mapping[str, Any] | Table | None = None) -> None:
-        """Run the model a few times, so that its first callers do not pay for cold caches and estimates.
+        """Load the model and run it a few times, so that its first callers do not pay for cold caches.
 
         Without `inputs`, valid-looking ones are made up, which a model may refuse with `BAD_DATA`.
         """
-        self._loaded.check_usable()
+        await self._load()
         if not self._loaded.deployment.takes_own_runs:
             return
         if inputs is None:
-            made_up = self._loaded.runtime.background.call(
-                lambda: make_up_inputs(self.inputs, {}, {}, seed=0)
+            inputs = await loops.result_of(
+                self._loaded.runtime.background.call(lambda: make_up_inputs(self.inputs, {}, {}, seed=0))
             )
-            await loops.wait(made_up)
-            inputs = made_up.result()
         for _ in range(_WARM_UP_RUNS):
             await self.run(inputs)
 
@@ -175,8 +175,16 @@ class CallableModel:
         Calls need not wait for this: `plan` serves them meanwhile, and changes if a faster one is found.
         """
         self._loaded.check_usable()
-        await loops.wait(self._loaded.measured)
-        return self._loaded.measured.result()
+        if not self._loaded.measured.done:
+            await self._load()
+        return await loops.result_of(self._loaded.measured)
+
+    async def unload(self) -> None:
+        """Free its weights, once the calls that have begun have ended. Its next call loads it again."""
+        self._loaded.check_usable()
+        if self._loaded.pins:
+            raise BadStateError(f"{self.name} has allocated memory or an open burst. Close those first.")
+        await loops.result_of(self._loaded.loader.unload("it was asked for"))
 
     def stats(self) -> Usage:
         """This model's part of `Engine.stats`."""
@@ -189,13 +197,18 @@ class CallableModel:
     async def aclose(self) -> None:
         """Cancel this model's work and free its memory."""
         if not self._loaded.runtime.forked:
-            await loops.wait_to_the_end(self._loaded.close("the model was closed"))
+            await loops.wait_to_the_end(closing := self._loaded.close("the model was closed"))
+            closing.result()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
+
+    async def _load(self) -> None:
+        self._loaded.check_usable()
+        await loops.result_of(self._loaded.loader.load())
 
 
 def _as_text(text: str | bytes) -> str:

@@ -67,6 +67,16 @@ def serve(
         int | None,
         typer.Option(min=1, metavar="MIB", help="What one run may take. Default: half of the memory."),
     ] = None,
+    lazy: Annotated[bool, typer.Option("--lazy", help="Load each model for its first request.")] = False,
+    model_budget: Annotated[
+        int | None, typer.Option(min=1, metavar="MIB", help="What the loaded models' weights may take.")
+    ] = None,
+    keep_alive: Annotated[
+        float | None, typer.Option(min=0, metavar="SECONDS", help="Unload a model that is idle this long.")
+    ] = None,
+    stuck_seconds: Annotated[
+        float, typer.Option(metavar="SECONDS", help="How long a stopped run or a child may stay silent.")
+    ] = 10.0,
     drain: Annotated[
         int, typer.Option(min=0, metavar="SECONDS", help="How long requests may go on after SIGTERM.")
     ] = 30,
@@ -91,13 +101,19 @@ def serve(
         port=port,
         # Taken out, so that child processes do not inherit it.
         token=os.environ.pop("AIONN_TOKEN", None),
-        threads=threads,
-        memory_limit=memory_limit and memory_limit * _MIB,
+        engine={
+            "threads": threads,
+            "memory_limit": memory_limit and memory_limit * _MIB,
+            "model_budget": model_budget and model_budget * _MIB,
+            "keep_alive": keep_alive,
+            "stuck_seconds": stuck_seconds,
+        },
         loading=LoadOptions(
             devices=device or (),
             fallback=fallback,
             isolate=isolate,
             batching=batching,
+            lazy=lazy,
             session=session_arguments(output, session_option, op_library),
         ),
         limits=Limits(

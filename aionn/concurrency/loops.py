@@ -18,7 +18,7 @@ import anyio
 import anyio.lowlevel
 
 from aionn.concurrency.signals import Signal, after_the_others
-from aionn.types.errors import BadStateError
+from aionn.types.errors import AionnError, BadStateError
 
 T = TypeVar("T")
 
@@ -136,6 +136,14 @@ async def wait(signal: Signal[Any]) -> None:
         raise
 
 
+async def result_of(signal: Signal[T]) -> T:
+    """Wait for work that others may share. Each who asks gets an exception of its own."""
+    await wait(signal)
+    if isinstance(signal.error, AionnError):
+        raise signal.error._again()
+    return signal.result()
+
+
 async def wait_to_the_end(signal: Signal[Any], stop: Callable[[], object] | None = None) -> None:
     """Like `wait`, but a cancellation calls `stop` and is passed on only once `signal` is done."""
     try:
@@ -152,7 +160,7 @@ async def stop_and_wait(
     if stop is not None and not signal.done:
         stop()
     while not signal.done and not isinstance(interruption, GeneratorExit):
-        with anyio.CancelScope(shield=True):
+        with _shield():
             try:
                 await wait(signal)
             except asyncio.CancelledError as later:
@@ -164,6 +172,13 @@ async def stop_and_wait(
         raise interruption
     finally:
         del interruption  # This frame is in its traceback.
+
+
+def _shield() -> contextlib.AbstractContextManager[object]:
+    """No cancel scope exists before anyio imports its back end, which takes time and a descriptor."""
+    if _asyncio_loop() is not None and "anyio._backends._asyncio" not in sys.modules:
+        return contextlib.nullcontext()
+    return anyio.CancelScope(shield=True)
 
 
 def follow_future(future: Any, callback: Callable[[Any], object]) -> bool:

@@ -17,6 +17,8 @@ from aionn.types.errors import BadStateError, WorkCancelledError, as_shortage
 
 # How long exit waits for a driver that may never return.
 _EXIT_GRACE = 1.0
+# And for a runtime that is loading a model or computing, in case its device hangs.
+_LONGEST_NATIVE_CALL = 60.0
 
 
 class ThreadOwner(Protocol):
@@ -93,8 +95,8 @@ def _before_exit() -> None:
     for wait in filter(None, waits):
         wait(max(0.0, deadline - time.monotonic()))
     for lasts in _native_calls.copy():
-        with lasts:
-            pass
+        if lasts.acquire(timeout=_LONGEST_NATIVE_CALL):
+            lasts.release()
 
 
 if hasattr(os, "register_at_fork"):

@@ -203,6 +203,11 @@ async def ended(*signals: Signal[Any]) -> None:
             await first_of(signal)
 
 
+def after_all(signals: list[Signal[Any]], callback: Callback) -> None:
+    """Call `callback` once all `signals` are done: now, or on the thread that settles the last."""
+    Fiber(ended(*signals)).when_done(callback)
+
+
 async def unless_stopped(signal: Signal[Any], stopped: Signal[None]) -> None:
     """Like `ended`, but raise the error of `stopped` if that comes first."""
     if not signal.done:

@@ -13,6 +13,7 @@ import numpy as np
 
 from aionn.concurrency.signals import Signal
 from aionn.graph import Graph
+from aionn.memory.budget import Budget
 from aionn.memory.tensor import DeviceTensor
 from aionn.types.errors import OutputInsufficientSizeError
 from aionn.types.tensors import Array, start_of
@@ -103,6 +104,9 @@ class Program(abc.ABC):
 
     left_on_cpu: tuple[tuple[str, str], ...] = ()
     """The name and op type of each node that the device's runtime computes on the CPU instead."""
+
+    _budget: Budget | None = None
+    """The engine's, for a program that would keep a second copy of its weights."""
 
     @abc.abstractmethod
     def run(self, inputs: Mapping[str, Any], context: RunContext) -> Mapping[str, Any]:

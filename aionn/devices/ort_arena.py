@@ -1,4 +1,4 @@
-"""`memory_limit` for a graph whose memory cannot be predicted: its session gets an arena with a cap.
+"""A session's arena: shrinking it, and capping it for a graph whose memory cannot be predicted.
 
 Only the process's shared arena takes a cap, and a session keeps the one that is registered while it is built.
 So each such session registers its own, and they are built one at a time.
@@ -46,6 +46,29 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
+def make_shrinkable(session: Any) -> None:
+    """The first region of an arena is never freed, so a small request must be the one that makes it."""
+    session.create_ortvalue_from_shape_and_type([1], np.uint8, "cpu")
+
+
+def shrink(session: Any) -> None:
+    """The runtime frees unused regions only at the end of a run, so this is one that ends at once."""
+    options = ort.RunOptions()
+    options.log_severity_level, options.terminate = QUIET, True
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    with contextlib.suppress(Exception):
+        # Past the wrapper, which would insist on inputs.
+        session._sess.run([output.name for output in session.get_outputs()], {}, options)
+
+
+def out_of_arena(value: Any, most_bytes: float) -> Any:
+    """An output keeps its whole region from being freed. This is a copy, if that is small enough."""
+    if isinstance(value, list):
+        return [out_of_arena(item, most_bytes / len(value)) for item in value]
+    is_in_arena = isinstance(value, np.ndarray) and not value.flags.owndata
+    return value.copy() if is_in_arena and value.nbytes <= most_bytes else value
+
+
 def capped_session(
     build: Callable[[], Any], options: Any, limit: int, weight_bytes: int, closed: Callable[[], bool]
 ) -> Any:
@@ -89,9 +112,8 @@ def _build_capped(build: Callable[[], Any], cap: int, closed: Callable[[], bool]
 def _room_in(session: Any) -> float:
     """The arena tells it when it refuses a request. If the weights alone exceed its cap, it refuses none."""
     try:
-        # The first region is never freed, so a small request must be the one that makes it.
-        for size in (1, 2**62):
-            session.create_ortvalue_from_shape_and_type([size], np.uint8, "cpu")
+        make_shrinkable(session)
+        session.create_ortvalue_from_shape_and_type([2**62], np.uint8, "cpu")
     except Exception as error:
         if full := _ARENA_IS_FULL.search(str(error)):
             return int(full["room"])
@@ -106,7 +128,8 @@ def _register(settings: Mapping[str, int]) -> None:
 class CappedRunner:
     """Runs share the arena. One that finds it full is refused only after a second try, alone."""
 
-    def __init__(self, run: Runner, limit: int) -> None:
+    def __init__(self, session: Any, run: Runner, limit: int) -> None:
+        self._session = session
         self._run = run
         self._limit = limit
         self._changed = threading.Condition(threading.Lock())
@@ -129,7 +152,7 @@ class CappedRunner:
             if not (full := _ARENA_IS_FULL.search(str(error))):
                 raise
         finally:
-            self._shrink(inputs)
+            shrink(self._session)
         raise over_memory_limit(f"there is no room for a block of {int(full['size']):,} bytes", self._limit)
 
     def without_waiting(self, inputs: Mapping[str, Any], options: Any) -> dict[str, Any]:
@@ -158,7 +181,7 @@ class CappedRunner:
             with self._changed:
                 while self._running:
                     self._wait(options)
-            self._shrink(inputs)
+            shrink(self._session)
             return self.without_waiting(inputs, options)
         finally:
             with self._changed:
@@ -169,14 +192,6 @@ class CappedRunner:
         if options.terminate:
             raise WorkCancelledError("the run was stopped")
         self._changed.wait(_POLL_SECONDS)
-
-    def _shrink(self, inputs: Mapping[str, Any]) -> None:
-        """The runtime frees unused regions only at the end of a run, so this is one that ends at once."""
-        options = ort.RunOptions()
-        options.log_severity_level, options.terminate = QUIET, True
-        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
-        with contextlib.suppress(Exception):
-            self._run(inputs, options)
 
     def _lend_or_copy(self, value: Any) -> Any:
         if isinstance(value, list):

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 
 from aionn.dispatch.deployment import Deployment
+from aionn.dispatch.model import LoadedModel
 from aionn.execution.call import Call
 from aionn.execution.profiles import BatchKey
 from aionn.execution.runner import count_elements
-from aionn.scheduling.pool import WorkerPool
+from aionn.scheduling.pool import QueueFull, WorkerPool
 
 
 def admit(
@@ -28,6 +29,15 @@ def admit(
     elif call.deadline < math.inf and deployment.pools:
         _check_deadline(deployment, call, key)
     call.admitted = True
+
+
+def admit_to_load(model: LoadedModel) -> None:
+    """As many calls may wait for a load as could wait for the CPU after it."""
+    if len(model.calls) > (cpu := model.runtime.cpu.pool).max_pending + cpu.workers:
+        raise QueueFull(
+            f"{cpu.max_pending} calls wait already for {model.graph.name} to load. "
+            "Try again later, or raise the engine's max_pending."
+        )
 
 
 def _check_deadline(deployment: Deployment, call: Call, key: BatchKey | None) -> None:

@@ -18,9 +18,13 @@ from aionn.memory.memory import Allocation, Memory, shared_bytes
 from aionn.memory.tensor import DeviceTensor, DeviceValue
 from aionn.telemetry import log
 from aionn.types.errors import BadDataError, OpFailedError, as_aionn_error
-from aionn.types.tensors import TensorSpec, dtype_name, shape_text
+from aionn.types.tensors import Array, TensorSpec, dtype_name, shape_text
 
 PartialShape = tuple[int | None, ...] | None
+
+
+class Pin:
+    """Keeps models loaded while their memory is being allocated."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class AllocationRequest:
     """A checked request. `devices` are those of its roles, with the CPU standing for both host devices."""
 
     roles: Sequence[TensorSpec]
+    models: Sequence[LoadedModel]
     dtype: np.dtype[Any]
     shape: PartialShape
     devices: frozenset[OpenDevice]
@@ -59,16 +64,23 @@ def check_request(runtime: Runtime, roles: Any, shape: Any) -> AllocationRequest
     measurements = [model.measured for model in models if not model.measured.done]
     devices = frozenset().union(*(model.devices_of(role) for model, role in zip(models, roles, strict=True)))
     return AllocationRequest(
-        roles, roles[0].dtype, merged, devices, any(m.explicit for m in models), measurements
+        roles, models, roles[0].dtype, merged, devices, any(m.explicit for m in models), measurements
     )
 
 
 def allocate(runtime: Runtime, order: AllocationRequest) -> Memory:
     """Blocks."""
     runtime.check_usable()  # Its devices may have closed since the order was checked.
+    allocation = Allocation(_content(runtime, order), order.roles)
+    for model in order.models:
+        model.pins.add(allocation)
+    return Memory(allocation)
+
+
+def _content(runtime: Runtime, order: AllocationRequest) -> Array | DeviceValue:
     if order.devices - {runtime.cpu}:
         try:
-            return Memory(Allocation(_on_device(order), order.roles))
+            return _on_device(order)
         except Exception as failure:
             error = as_aionn_error(failure, "allocating device memory")
             if order.explicit:
@@ -80,8 +92,7 @@ def allocate(runtime: Runtime, order: AllocationRequest) -> Memory:
         raise OpFailedError(
             f"host memory needs a complete shape, but only {shape_text(shape)} is known. Pass `shape`."
         )
-    content = shared_bytes(math.prod(shape) * order.dtype.itemsize).view(order.dtype).reshape(shape)
-    return Memory(Allocation(content, order.roles))
+    return shared_bytes(math.prod(shape) * order.dtype.itemsize).view(order.dtype).reshape(shape)
 
 
 def _on_device(order: AllocationRequest) -> DeviceValue:

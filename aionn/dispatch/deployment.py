@@ -24,9 +24,11 @@ class Deployment:
         devices: By the name in each step, with the CPU for the steps that the engine interprets.
         pools: Those of `devices`, each once, in the order of the steps.
         can_fence: The plan has no dynamic temporary.
+        runner: None while the model is not loaded.
         first: What runs the first step, if a device does.
         cpu_step: The only step, if the whole model is on `cpu`.
         inline: Runs the model on the calling thread, if its cost does not depend on its data.
+        fell_back: Its devices could not prepare the model, so it is on the CPU.
     """
 
     plan: Plan
@@ -39,6 +41,7 @@ class Deployment:
     cpu_step: ComputeStep | None = None
     inline: InlineRunner | None = None
     batcher: Batcher | None = None
+    fell_back: bool = False
 
     @property
     def is_remote(self) -> bool:
@@ -50,6 +53,10 @@ class Deployment:
         """Whether the engine may start runs of its own on these devices."""
         return not any(device.driver._runs_only_for_callers for device in self.devices.values())
 
+    @property
+    def has_python_ops(self) -> bool:
+        return any(step.kind == "custom" for plan in self.plan._with_bodies() for step in plan.steps)
+
     def emptied(self) -> Deployment:
-        """What a closed model keeps: the description, and nothing that holds weights."""
+        """What an unloaded model keeps: the description, and nothing that holds weights."""
         return replace(self, runner=None, first=None, cpu_step=None, inline=None, batcher=None)

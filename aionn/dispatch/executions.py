@@ -105,12 +105,14 @@ class Burst:
         self._defaults = Options(None, self._handle.defaults.priority, None, scratch={})
         # Remembered, because a measured plan may take over before the burst ends.
         self._pools = self._handle.model.deployment.pools
+        self._handle.model.pins.add(self)
         for pool in self._pools:
             pool.bursts.add(self)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         self._defaults = None
+        self._handle.model.pins.discard(self)
         for pool in self._pools:
             pool.bursts.discard(self)
 

@@ -2,8 +2,9 @@
 
     submit -> [fences] -> [read inputs] -> route -> inline | batch | job | plan -> complete -> finish
 
-A call that was preempted, or that left a batch, goes back to `route`. No function here blocks: each runs on
-the caller's thread, or as a callback on the thread that ended the call's last wait.
+A call that waited for its model to load, was preempted or left a batch goes back to `route`. No function
+here blocks: each runs on the caller's thread, or as a callback on the thread that ended the call's last
+wait.
 """
 
 from __future__ import annotations
@@ -17,12 +18,12 @@ from typing import Any
 from aionn.batching.parts import run_in_parts
 from aionn.concurrency import loops
 from aionn.concurrency.loops import TURN_BUDGET
-from aionn.concurrency.signals import Fiber, Signal
-from aionn.dispatch.admission import admit
+from aionn.concurrency.signals import Fiber, Signal, first_of
+from aionn.dispatch.admission import admit, admit_to_load
 from aionn.dispatch.failures import explain
 from aionn.dispatch.model import LoadedModel
 from aionn.execution.bindings import Bindings
-from aionn.execution.call import AT_FENCE, DONE, NEW, WAITING, Call
+from aionn.execution.call import AT_FENCE, DONE, LOADING, NEW, WAITING, Call
 from aionn.execution.context import StepContext, Values
 from aionn.execution.profiles import NO_PROFILE
 from aionn.execution.runner import DeviceRunner, Preempted, StepIO
@@ -62,9 +63,12 @@ def submit(model: LoadedModel, call: Call, on_loop: bool = False) -> None:
 
 def route(model: LoadedModel, call: Call, on_loop: bool = False) -> None:
     """Choose how a call runs, once its inputs have been read. Nothing else does."""
-    # Take the lease and look again. `LoadedModel.swap` assigns before it reads the leases.
-    while (deployment := model.deployment) is not model.calls[call]:
-        model.calls[call] = deployment
+    # A call keeps a lease that it can run on, since an unload may be waiting for it to finish.
+    if (deployment := model.calls[call]) is None or deployment.runner is None:
+        # Take the lease and look again. `LoadedModel.swap` assigns before it reads the leases.
+        while (deployment := model.deployment) is not model.calls[call]:
+            model.calls[call] = deployment
+    assert deployment is not None
     if call.stop_reason is not None:
         return finish(model, call, None, call.stop_reason)
     batcher, inline, profile = deployment.batcher, deployment.inline, call.profile
@@ -83,6 +87,8 @@ def route(model: LoadedModel, call: Call, on_loop: bool = False) -> None:
             profile.observe_inline(stats.driver_time)
             return complete(model, call, results)
 
+    if deployment.runner is None:
+        return _wait_for_load(model, call)
     if batcher is not None and not (call.may_batch and batcher.takes(call)):
         batcher = None
     key = None if batcher is None else batcher.key_of(call)
@@ -97,7 +103,6 @@ def route(model: LoadedModel, call: Call, on_loop: bool = False) -> None:
     elif deployment.cpu_step is not None:
         _run_as_job(model, call, deployment.cpu_step)
     else:
-        assert deployment.runner is not None
         plan = deployment.runner.run(call.start_running(), call.inputs, _targets(call))
         _then(model, call, Fiber(plan), _after_plan)
     return None
@@ -117,14 +122,19 @@ def complete(model: LoadedModel, call: Call, results: Values | None, error: Aion
 
 def finish(model: LoadedModel, call: Call, results: Values | None, error: AionnError | None) -> None:
     """Unregister the call, count it, and settle it. Only the first of several tries does anything."""
-    if model.calls.pop(call, call) is call:
+    try:
+        lease = model.calls.pop(call)
+    except KeyError:
         return
-    runtime, stats, seconds = model.runtime, call.stats or call.own_stats(), perf_counter() - call.began
+    model.used_at = now = perf_counter()
+    runtime, stats, seconds = model.runtime, call.stats or call.own_stats(), now - call.began
     outputs = None
     try:
         call.move(DONE)
         if call.timer is not None:
             runtime.clock.cancel(call.timer)
+        if lease and lease.fell_back and stats.attempts:
+            stats.fell_back = True
         if error is None:
             assert results is not None
             model.counters.succeeded(seconds)
@@ -267,6 +277,28 @@ def _after_read(model: LoadedModel, call: Call, inputs: Values, on_loop: bool) -
     if call.profile is NO_PROFILE:
         call.profile = model.profiles.of(inputs)
     route(model, call, on_loop)
+
+
+def _wait_for_load(model: LoadedModel, call: Call) -> None:
+    if not call.admitted and call.state is not LOADING:
+        admit_to_load(model)
+    model.calls[call] = None  # It has no use for that deployment, and must not hold up an unload.
+    model.lease_dropped.settle()
+    _start_timer(model, call)
+    loading = model.loader.load()
+    woken = first_of(loading)
+    call.move(LOADING, lambda _call: woken.settle())
+    if call.stop_reason is not None:
+        woken.settle()
+    woken.when_done(partial(guarded, _after_load, model, call, loading))
+
+
+def _after_load(model: LoadedModel, call: Call, loading: Signal[None]) -> None:
+    if call.stop_reason is None and loading.error is not None:
+        raise log.as_internal_error(loading.error, call.variables)._again()
+    if call.dependencies is not None:
+        call.own_stats().fenced = model.deployment.can_fence
+    route(model, call)
 
 
 def _is_link_on_idle_worker(model: LoadedModel, call: Call) -> bool:

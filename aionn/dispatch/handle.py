@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import contextlib
 import weakref
 from typing import Any
 
@@ -22,7 +23,8 @@ from aionn.types.outputs import Outputs
 def _close_dropped(model: LoadedModel) -> None:
     # On a new thread, because the collector may have interrupted code that holds one of our locks.
     if model in model.runtime.models and model.runtime.refusal is None:
-        _thread.start_new_thread(model.close, ("the model was dropped",))
+        with contextlib.suppress(RuntimeError):  # With no thread to be had, closing the engine closes it.
+            _thread.start_new_thread(model.close, ("the model was dropped",))
 
 
 class ModelHandle:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+import weakref
+from dataclasses import replace
+from typing import Any, Protocol
 
 from aionn.batching.verifier import BatchVerifier
-from aionn.concurrency.signals import Fiber, Once, Signal, ended
+from aionn.concurrency.signals import Fiber, Once, Signal, ended, first_of
 from aionn.dispatch.deployment import Deployment
-from aionn.execution.call import Call
+from aionn.execution.call import LOADING, Call
 from aionn.execution.context import StepContext
 from aionn.execution.profiles import Profiles
 from aionn.execution.programs import ProgramSet
@@ -27,28 +29,62 @@ def models_of(runtime: Runtime) -> list[LoadedModel]:
     return [model for model in runtime.models.copy() if isinstance(model, LoadedModel)]
 
 
+class ModelLoader(Protocol):
+    """What gives a model its deployment, and takes it away. `loading/loader.py` has it."""
+
+    is_loaded: bool
+
+    @property
+    def is_broken(self) -> bool: ...
+
+    def load(self) -> Signal[None]: ...
+
+    def unload(self, why: str) -> Signal[None]: ...
+
+    def stop(self, why: str) -> None: ...
+
+
 class LoadedModel:
-    """Its loader sets `deployment` and `verifier` before anything else sees it.
+    """A model that has been read. Its `loader` is set before anything else sees it.
 
     Attributes:
         explicit: It was loaded with a device list.
-        verifier: There is one if it was loaded to batch.
+        verifier: There is one from its first load on, if it is to batch.
         calls: Each call that has not finished, with its lease: the deployment that it was routed to.
         background_jobs: The engine's own runs, which no caller waits for, each with the signal of its end.
+        pins: Its allocated memory and its open bursts. While it has any, it is not unloaded.
+        used_at: When its last call ended.
         refusal: Why it takes no more calls.
     """
 
-    def __init__(self, runtime: Runtime, graph: Graph, matcher: ColumnMatcher, explicit: bool) -> None:
-        self.runtime, self.graph, self.matcher, self.explicit = runtime, graph, matcher, explicit
+    loader: ModelLoader
+
+    def __init__(
+        self, runtime: Runtime, graph: Graph, matcher: ColumnMatcher, *, explicit: bool, may_fall_back: bool
+    ) -> None:
+        self.runtime, self.graph, self.matcher = runtime, graph, matcher
+        self.explicit, self.may_fall_back = explicit, may_fall_back
         self.deployment = Deployment(Plan(steps=()), ProgramSet(runtime), {})
         self.verifier: BatchVerifier | None = None
+        self.pins: weakref.WeakSet[object] = weakref.WeakSet()
+        self.lease_dropped: Signal[None] = Signal()
+        self.used_at = 0.0
         self.profiles = Profiles()
         self.counters = Counters()
         self.calls: dict[Call, Deployment | None] = {}
         self.background_jobs: dict[StepContext, Signal[Any]] = {}
         self.measured: Signal[tuple[Measurement, ...]] = Signal()
         self.refusal: str | None = None
-        self._closing: Once[None] = Once()
+        self._closing: Once[None] = Once(lambda _error: True)
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.calls or self.background_jobs or self.pins)
+
+    def add_background_job(self, context: StepContext, done: Signal[Any]) -> None:
+        """Before it starts, so that closing the model stops it and waits for it."""
+        self.background_jobs[context] = done
+        done.when_done(lambda: self.background_jobs.pop(context))
 
     def check_usable(self) -> None:
         if refusal := self.runtime.refusal or self.refusal:
@@ -58,7 +94,15 @@ class LoadedModel:
         """Give new calls to `deployment`. Once the old one has no lease, return it to be freed."""
         old, self.deployment = self.deployment, deployment
         self.profiles.clear()
-        await ended(*(call for call, lease in self.calls.copy().items() if lease is old))
+        if old.runner is None:
+            return old
+        for call in self.calls.copy():
+            # A call that took its lease just now may give it up, and wait for a load that comes after this.
+            while self.calls.get(call) is old:
+                self.lease_dropped = dropped = Signal[None]()
+                if self.calls.get(call) is old:
+                    await first_of(call, dropped)
+        self.counters.preemptions += sum(share.preemptions for share in old.programs.shares.copy().values())
         return old
 
     def devices_of(self, role: TensorSpec) -> set[OpenDevice]:
@@ -77,8 +121,14 @@ class LoadedModel:
         queued = sum(share.queued for share in shares)
         if deployment.batcher is not None:
             queued += deployment.batcher.backlog
-        self.counters.preemptions = sum(share.preemptions for share in shares)
-        return self.counters.usage(queued=queued, running=len(self.calls) - queued)
+        elif deployment.runner is None:
+            queued += sum(call.state is LOADING for call in self.calls.copy())
+        usage = self.counters.usage(queued=queued, running=len(self.calls) - queued)
+        return (
+            usage
+            if deployment.runner is None
+            else replace(usage, preemptions=usage.preemptions + sum(share.preemptions for share in shares))
+        )
 
     def stop(self, why: str) -> None:
         # Newest first, or a worker that is freed would start on the calls behind its own.
@@ -86,8 +136,10 @@ class LoadedModel:
             call.cancel(why)
         for context in self.background_jobs.copy():
             context.cancel(why)
+        self.loader.stop(why)
 
     def close(self, why: str) -> Signal[None]:
+        """It fails if no thread can be had, and may then be called again."""
         self.refusal = f"{self.graph.name} is closed. Load it again."
         return self._closing.get(lambda: Fiber(self._close(why)))
 
@@ -95,8 +147,8 @@ class LoadedModel:
         background = self.runtime.background
         await background.call(lambda: self.stop(why))
         await ended(*self.calls.copy(), *self.background_jobs.copy().values())
-        self.deployment = self.deployment.emptied()
-        await self.deployment.programs.retire()
+        await self.loader.unload(why)
+        self.measured.settle(())
         await background.call(self.graph.close)
         await self.runtime.logs_sent()
         self.runtime.unregister(self)

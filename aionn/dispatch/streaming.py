@@ -7,8 +7,6 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
 from typing import Any
 
-import anyio.to_thread
-
 from aionn.concurrency import loops
 from aionn.concurrency.signals import Fiber, Signal, ended, first_of, settled
 from aionn.dispatch import flow
@@ -86,7 +84,10 @@ class _Stream:
             bindings = self._handle.bind(self._inputs_of(item), None)
             # A source may fill one buffer again and again, while the call for its last content still waits.
             if bindings.costly or bindings.array_bytes() > CHEAP_BYTES:
-                await anyio.to_thread.run_sync(bindings.copy_inputs)
+                await loops.wait_to_the_end(
+                    copying := self._handle.model.runtime.background.call(bindings.copy_inputs)
+                )
+                copying.result()
             else:
                 bindings.copy_inputs()
         except AionnError as error:

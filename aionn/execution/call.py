@@ -26,6 +26,8 @@ from aionn.types.outputs import Outputs
 class State(enum.IntEnum):
     NEW = enum.auto()
     AT_FENCE = enum.auto()
+    LOADING = enum.auto()
+    """Its model is not loaded, and it waits for that."""
     WAITING = enum.auto()
     """For the event loop's next turn, or for a batch."""
     RUNNING = enum.auto()
@@ -33,13 +35,14 @@ class State(enum.IntEnum):
     DONE = enum.auto()
 
 
-NEW, AT_FENCE, WAITING, RUNNING, DONE = State
+NEW, AT_FENCE, LOADING, WAITING, RUNNING, DONE = State
 
 MOVES = {
-    NEW: (AT_FENCE, WAITING, RUNNING, DONE),
-    AT_FENCE: (WAITING, RUNNING, DONE),
+    NEW: (AT_FENCE, LOADING, WAITING, RUNNING, DONE),
+    AT_FENCE: (LOADING, WAITING, RUNNING, DONE),
+    LOADING: (LOADING, WAITING, RUNNING, DONE),
     WAITING: (WAITING, RUNNING, DONE),
-    RUNNING: (WAITING, RUNNING, DONE),
+    RUNNING: (LOADING, WAITING, RUNNING, DONE),
     DONE: (),
 }
 

@@ -18,8 +18,9 @@ from aionn.execution.stats import CallStats
 from aionn.memory.tensor import DeviceValue, on_host
 from aionn.scheduling.pool import Expired, WorkerPool
 from aionn.scheduling.queue import Job
+from aionn.scheduling.write_off import expect_end
 from aionn.types.codes import ResultCode
-from aionn.types.errors import MissedDeadlineError, WorkCancelledError
+from aionn.types.errors import AionnError, MissedDeadlineError, WorkCancelledError
 
 T = TypeVar("T")
 Values = dict[str, Any]
@@ -38,6 +39,7 @@ class StepContext:
     Attributes:
         stopped: Fails, with the reason, when the work should end.
         variables: The caller's context variables, for log events and async ops.
+        is_probe: The run goes to a device that is rested or stuck, and its failure counts for nothing.
         arrival: The place in every queue. Later steps keep that of the first.
     """
 
@@ -48,7 +50,7 @@ class StepContext:
     deadline: float = math.inf
     stopped: Signal[None] = field(default_factory=Signal)
     _step: int | None = _OWN_INDEX
-    may_fall_back = has_device_values = one_thread = _repeats = False
+    may_fall_back = is_probe = has_device_values = one_thread = _repeats = False
 
     def with_new_stats(self) -> StepContext:
         """For a run that is reported apart, or not at all."""
@@ -121,7 +123,7 @@ class StepContext:
             self.stopped.result()
 
     def submit(self, pool: WorkerPool, job: Job[T]) -> Job[T]:
-        """Queue `job`. A stop takes it out of the queue, but leaves a running one to end by itself."""
+        """Queue `job`. A stop takes it out of the queue. A running one must end, or is written off."""
         work = job.work
 
         def leave_queue() -> None:
@@ -133,15 +135,21 @@ class StepContext:
             if pool.withdraw(job):
                 leave_queue()
                 job.settle(error=self.stopped.error)
+            elif isinstance(error := self.stopped.error, AionnError):
+                if self.options.scratch:  # A run that is written off may go on writing there.
+                    self.options.scratch.clear()
+                expect_end(pool, job, error)
 
         def start(threads: int) -> T:
-            self.stopped.unsubscribe(drop)
-            leave_queue()
-            self.raise_if_stopped()
-            if self.deadline < math.inf and job.least and pool.queue.size:
-                # Others wait, and can use the time that this job would spend in vain.
-                pool.refuse_if_late(self.deadline, job.least * _SURE_SHARE)
-            return work(threads)
+            try:
+                leave_queue()
+                self.raise_if_stopped()
+                if self.deadline < math.inf and job.least and pool.queue.size:
+                    # Others wait, and can use the time that this job would spend in vain.
+                    pool.refuse_if_late(self.deadline, job.least * _SURE_SHARE)
+                return work(threads)
+            finally:
+                self.stopped.unsubscribe(drop)
 
         self.raise_if_stopped()
         if not self._repeats:  # A loop that kept its place would never let anyone else in.

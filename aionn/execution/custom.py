@@ -17,6 +17,7 @@ from aionn.execution.output_checks import read_only
 from aionn.execution.runner import StepIO
 from aionn.execution.runtime import OpenDevice
 from aionn.inputs import read_value
+from aionn.scheduling.watchdog import Watchdog
 from aionn.types.codes import ResultCode
 from aionn.types.errors import AionnError, BadDataError, OpFailedError, as_aionn_error
 
@@ -78,6 +79,7 @@ class AsyncOpRunner:
     node: CustomNode
     home: TaskStarter
     index: int
+    watchdog: Watchdog
     sizer: None = None
 
     async def attempt(self, context: StepContext, io: StepIO) -> Values:
@@ -85,16 +87,22 @@ class AsyncOpRunner:
         inputs = await context.staged(self.device.pool, io.inputs)
         began = perf_counter()
         code = ResultCode.NO_ERROR
+        task = self.home.start(lambda: self.node.invoke(inputs), context.variables, context.stopped)
+
+        def expect_end() -> None:
+            """The task may swallow its cancellation, or its loop may be blocked."""
+            self.watchdog.watch(task, lambda: task.settle(error=context.stopped.error))
+
+        context.stopped.when_done(expect_end)
         try:
-            returned = await self.home.start(
-                lambda: self.node.invoke(inputs), context.variables, context.stopped
-            )
+            returned = await task
             return await context.offload(self.device.pool, lambda: self.node.results(returned))
         except Exception as failure:
             error = as_aionn_error(context.stopped.error or failure, self.node.what)
             code = error.code
             raise error from error.__cause__
         finally:
+            context.stopped.unsubscribe(expect_end)
             context.stats.driver_time += perf_counter() - began
             context.record(self.index, self.device.name, code)
             context.stats.add_span(

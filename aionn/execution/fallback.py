@@ -109,7 +109,7 @@ class Fallback:
             raise
         finally:
             if breaker is not None and is_to_blame:
-                breaker.failed()
+                breaker.failed(str(cause))
 
 
 class WithFullFallback(NamedTuple):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
 from aionn.concurrency.loops import this_thread
+from aionn.devices.cpu import run_options
+from aionn.devices.cpu_sessions import Sessions
 from aionn.execution.context import StepContext, Values
 from aionn.execution.stats import CallStats
 from aionn.telemetry.counters import Counters
@@ -23,16 +24,16 @@ _ONE_RUN_ON_THE_CPU = ((0, "cpu", ResultCode.NO_ERROR),)
 class InlineRunner:
     """`ended` is when its last run did."""
 
-    _run: Callable[[Values, Any], Values]
-    _options: Any
+    _sessions: Sessions
     _cpu: Counters
+    _options: Any = field(default_factory=run_options)
     ended: float = 0.0
 
     def run(self, inputs: Values, stats: CallStats, on_loop: bool) -> Values | None:
         """None if it failed. As a job, the call may then wait for memory, or gets its error."""
         began = perf_counter()
         try:
-            results = self._run(inputs, self._options)
+            results = self._sessions.at_once(inputs, self._options)
         except Exception:
             return None
         self.ended = ended = perf_counter()

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from aionn.concurrency import machine
-from aionn.concurrency.signals import Signal, ended
+from aionn.concurrency.signals import Signal, after_all, ended
 from aionn.devices.contract import Program
 from aionn.execution.breaker import CircuitBreaker
 from aionn.execution.fallback import Deferred, Runnable
@@ -23,19 +23,27 @@ class ProgramSet:
         self.shares: dict[OpenDevice, Share] = defaultdict(Share)
         self.quarantine = Quarantine(runtime)
         self._runtime = runtime
+        self._charged: list[int] = []
         self._breakers: list[CircuitBreaker] = []
         self._preparing: set[Signal[Runnable]] = set()
 
-    def new_breaker(self) -> CircuitBreaker:
-        self._breakers.append(breaker := CircuitBreaker(self._runtime.rest_seconds))
+    def new_breaker(self, device: OpenDevice) -> CircuitBreaker:
+        self._breakers.append(breaker := CircuitBreaker(self._runtime, device))
         return breaker
 
+    def open_breakers(self) -> list[CircuitBreaker]:
+        return [breaker for breaker in self._breakers if breaker.is_open]
+
     def pools_in_place_of_resting(self) -> list[WorkerPool]:
-        """Where calls queue while a device of the plan is rested."""
-        for breaker in self._breakers:
-            if breaker.is_open:
-                return [device.pool for device in self.quarantine.devices or [self._runtime.cpu]]
+        """Where calls queue while a device of the plan is rested or stuck."""
+        if self.open_breakers() or any(device.pool.stuck for device in self.shares.copy()):
+            return [device.pool for device in self.quarantine.devices or [self._runtime.cpu]]
         return []
+
+    def charge(self, nbytes: int) -> None:
+        """Count weights beside the model's own in the engine's budget, until this closes."""
+        self._charged.append(nbytes)
+        self._runtime.budget.take(nbytes)
 
     def deferred(self, prepare: Callable[[], Runnable]) -> Deferred:
         def start() -> Signal[Runnable]:
@@ -48,14 +56,25 @@ class ProgramSet:
 
     def close(self) -> None:
         """Blocks."""
-        close_all(self.programs)
+        self._breakers.clear()
+        while self._charged:
+            self._runtime.budget.give_back(self._charged.pop())
+        # A program must not close under a run that was written off, so the last of those to return does it.
+        shares = self.shares.copy().items()
+        stuck = [
+            run for each, share in shares for job, run in each.pool.stuck.copy().items() if job.share is share
+        ]
+        after_all([run.returned for run in stuck], self._close_programs)
         self.quarantine.close()
-        machine.return_free_memory()
 
     async def retire(self) -> None:
         """Close it, when no call uses it any more."""
         await ended(*self._preparing.copy())
-        await self._runtime.background.call(self.close)
+        await self._runtime.close_in_background(self.close)
+
+    def _close_programs(self) -> None:
+        close_all(self.programs)
+        machine.return_free_memory()
 
 
 def close_all(programs: list[Program]) -> None:

@@ -18,6 +18,7 @@ from aionn.execution.options import Scratch
 from aionn.execution.output_checks import check_shape, checked_results, read_only
 from aionn.execution.runtime import OpenDevice, Runtime
 from aionn.execution.sizing import Sizer, trimmed
+from aionn.execution.stuck import StuckGate
 from aionn.graph import Graph
 from aionn.graph.footprint import Footprint
 from aionn.memory.tensor import DeviceTensor, DeviceValue
@@ -40,6 +41,7 @@ class StepIO:
     targets: Mapping[str, Any]
     expected: Mapping[str, Shape] = field(default_factory=dict)
     sizes: dict[str, int] = field(default_factory=dict)
+    failed_after: float = 0.0
 
     def given_to(self, device: OpenDevice) -> dict[str, Any]:
         """The caller's buffers that `device` writes into by itself. The others are filled afterwards."""
@@ -95,6 +97,7 @@ class DeviceRunner:
         self._fixed_cost = graph is not None and graph.fixed_cost
         self._footprint = None if graph is None else Footprint(graph, self.runtime.memory_limit)
         self._costs = Costs()
+        self.gate = StuckGate(self.runtime, self.device, self.share)
 
     async def attempt(self, context: StepContext, io: StepIO) -> Values:
         preemptions = 0
@@ -124,6 +127,7 @@ class DeviceRunner:
         return usual if self._fixed_cost else least, math.inf if self._has_loop else usual
 
     def _run(self, context: StepContext, io: StepIO, run: RunContext, elements: int, threads: int) -> Values:
+        stuck = self.gate.enter(is_probe=context.is_probe) if self.device.pool.stuck else ()
         run.threads = context.stats.threads = 1 if context.one_thread else threads
         began = perf_counter()
         timer = None
@@ -144,13 +148,15 @@ class DeviceRunner:
                     kept.clear()  # Or a failure's traceback would hold the device's memory.
             if io.targets:
                 _check_room(results, io.targets)
+            for earlier in stuck:
+                earlier.is_excused = True
             return results
         except BaseException as failure:
             if run._preempted and not context.stopped.done:
                 code = None
                 raise Preempted from None
             error = self._as_error(context.stopped.error or failure)
-            code = error.code
+            code, io.failed_after = error.code, perf_counter() - began
             raise error from error.__cause__
         finally:
             self._count(context, run, code, elements, began)

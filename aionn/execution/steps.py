@@ -12,11 +12,20 @@ from aionn.execution.context import StepContext, Values
 from aionn.execution.custom import AsyncOpRunner
 from aionn.execution.fallback import DeviceSkipped, Failure, Fallback, NeedsFullFallback
 from aionn.execution.policy import Next, Situation, decide
-from aionn.execution.runner import DeviceRunner, StepIO
+from aionn.execution.runner import DeviceRunner, StepIO, count_elements
 from aionn.execution.sizing import outgrown_targets
 from aionn.scheduling.pool import Refused
 from aionn.types.codes import ResultCode
 from aionn.types.errors import AionnError, OpFailedError, OutputInsufficientSizeError
+
+_DEVICE_FAULTS = (
+    ResultCode.OP_FAILED,
+    ResultCode.DEAD_OBJECT,
+    ResultCode.OUT_OF_MEMORY,
+    ResultCode.UNAVAILABLE_DEVICE,
+    ResultCode.MISSED_DEADLINE_TRANSIENT,
+    ResultCode.RESOURCE_EXHAUSTED_TRANSIENT,
+)
 
 
 @dataclass(eq=False)
@@ -46,6 +55,7 @@ class ComputeStep:
                     self._fallback.quarantine.entered = True
                 # Its job holds it, and that cycle would keep inputs and buffers until a collection.
                 error.__traceback__ = error.__context__ = None
+                self._blame(context, io, error)
                 if (then := self.judge(context, io, error)) is Next.RETRY:
                     continue
                 return await self._fall_back(context, io, error, then)
@@ -83,11 +93,26 @@ class ComputeStep:
             ) from error
         return then
 
+    def _blame(self, context: StepContext, io: StepIO, error: AionnError) -> None:
+        """Tell the breaker of a failure that no fallback follows. `Fallback.run` tells it of the others."""
+        runner, breaker = self.runner, self._breaker
+        if breaker is None or context.is_probe or isinstance(error, DeviceSkipped | Refused):
+            return
+        if context.stopped.done and isinstance(runner, DeviceRunner):
+            breaker.was_stopped(io.failed_after, runner.estimate(count_elements(io.inputs))[1])
+        elif not context.may_fall_back and error.code in _DEVICE_FAULTS:
+            breaker.failed(str(error))
+
     def _reason_to_skip(self, context: StepContext, inputs: Values) -> DeviceSkipped | None:
         device = self.runner.device
         if not device.driver.takes_empty_tensors and any(getattr(v, "size", 1) == 0 for v in inputs.values()):
             return DeviceSkipped(f"device {device.name!r} takes no empty tensors")
-        if context.may_fall_back and self._breaker is not None and not self._breaker.may_try():
+        if self._breaker is None or not isinstance(runner := self.runner, DeviceRunner):
+            return None
+        # Now as well as at its turn, or it would queue behind a probe that hangs.
+        if device.pool.stuck and (refusal := runner.gate.refusal(is_probe=context.is_probe)):
+            return refusal
+        if context.may_fall_back and not self._breaker.may_try():
             return DeviceSkipped(f"device {device.name!r} is resting after repeated failures")
         return None
 

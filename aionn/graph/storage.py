@@ -9,6 +9,7 @@ import tempfile
 import threading
 import time
 import weakref
+import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,8 @@ from aionn.types.errors import BadDataError, BadStateError
 # A runtime holds the GIL while it parses bytes but not a file, so only small models stay in memory.
 MEMORY_LIMIT = 1 << 20
 _COPY_BLOCK = 1 << 20
+_SAMPLES = 16
+_SAMPLE_BYTES = 16 << 10
 
 
 class Blob(Protocol):
@@ -68,13 +71,14 @@ class MemoryBlob:
 class FileBlob:
     """Owns `descriptor`. Deleting or replacing the file does no harm, and writing to it is noticed."""
 
-    def __init__(self, descriptor: int, label: str) -> None:
+    def __init__(self, descriptor: int, label: str, *, is_users: bool = False) -> None:
         weakref.finalize(self, os.close, descriptor).atexit = False
         self._descriptor = descriptor
         self._label = label
         self._status = os.fstat(descriptor)
         self._seek_lock = threading.Lock()
         self.size = self._status.st_size
+        self._samples = self._sample() if is_users else None
 
     def read(self, offset: int, length: int) -> bytes:
         data = self._read_some(offset, length)
@@ -110,7 +114,20 @@ class FileBlob:
             )
 
     def _is_unchanged(self, now: os.stat_result) -> bool:
-        return (now.st_size, now.st_mtime_ns) == (self.size, self._status.st_mtime_ns)
+        if (now.st_size, now.st_mtime_ns) != (self.size, self._status.st_mtime_ns):
+            return False
+        # A writer can put the modification time back, but not this one. A rename or a chmod changes it too.
+        if self._samples is not None and now.st_ctime_ns != self._status.st_ctime_ns:
+            if self._sample() != self._samples:
+                return False
+            self._status = now
+        return True
+
+    def _sample(self) -> int:
+        """A checksum of blocks from all over the file."""
+        last = max(0, self.size - _SAMPLE_BYTES)
+        blocks = (self._read_some(last * at // _SAMPLES, _SAMPLE_BYTES) for at in range(1, _SAMPLES + 1))
+        return zlib.crc32(b"".join(blocks))
 
     def is_at(self, path: Path) -> bool:
         try:
@@ -149,8 +166,10 @@ def pin_file(path: Path) -> Blob:
 
 def pin_descriptor(descriptor: int, label: str) -> Blob:
     """Like `pin_file`, for a file that is open. It takes `descriptor` over."""
-    blob = FileBlob(descriptor, label)
-    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+    status = os.fstat(descriptor)
+    is_regular = stat.S_ISREG(status.st_mode)
+    blob = FileBlob(descriptor, label, is_users=is_regular and status.st_size > MEMORY_LIMIT)
+    if not is_regular:
         raise BadDataError(f"{label} is not a regular file.")
     return MemoryBlob(blob.read(0, blob.size)) if blob.size <= MEMORY_LIMIT else blob
 

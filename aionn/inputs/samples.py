@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from aionn.inputs.values import read_value
 from aionn.types.errors import BadDataError, OutOfMemoryError
 from aionn.types.tensors import TensorSpec, is_integer
 
@@ -36,6 +37,11 @@ def make_up_inputs(
         for name, spec in specs.items()
         if name not in given and not spec.has_default
     }
+
+
+def valid_looking_inputs(specs: Mapping[str, TensorSpec]) -> dict[str, Any]:
+    """Made-up inputs of a usual size, as a driver takes them."""
+    return {name: read_value(specs[name], value) for name, value in make_up_inputs(specs, {}, {}, 0).items()}
 
 
 def _open_axes(spec: TensorSpec) -> Iterator[tuple[int, str]]:

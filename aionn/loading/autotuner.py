@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import Context
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 
 from aionn.dispatch.deployment import Deployment
@@ -15,8 +16,8 @@ from aionn.execution.context import StepContext, Values
 from aionn.execution.fallback import Runnable
 from aionn.execution.options import Options
 from aionn.execution.stats import CallStats
-from aionn.inputs import read_value
-from aionn.inputs.samples import make_up_inputs
+from aionn.inputs.samples import valid_looking_inputs
+from aionn.scheduling.write_off import end_on
 from aionn.telemetry import log
 from aionn.types.codes import Priority, ResultCode
 from aionn.types.compare import OTHER_HARDWARE, difference
@@ -109,7 +110,9 @@ class Autotuner:
         advice = " Pass `samples` to load." if made_up else ""
         try:
             if self._samples is None:
-                self._samples = [await model.runtime.background.call(self._make_up)]
+                self._samples = [
+                    await model.runtime.background.call(partial(valid_looking_inputs, model.graph.inputs))
+                ]
             reference, deployment = self.current.plan, model.deployment
             # A model that its user keeps in other processes must not be tried in this one.
             is_on_hosts = all(map(model.runtime.is_host, deployment.devices.values()))
@@ -127,18 +130,24 @@ class Autotuner:
             return f"the {'made-up inputs' if made_up else 'samples'} did not run: {error}.{advice}"
         return None
 
-    def _make_up(self) -> Values:
-        specs = self._model.graph.inputs
-        made_up = make_up_inputs(specs, {}, {}, seed=0)
-        return {name: read_value(specs[name], value) for name, value in made_up.items()}
-
     async def _try_plan(self, label: str, speeds: Speeds) -> float:
         """The candidate's time, or infinity if it is not right."""
         self.context.raise_if_stopped()
+        budget, nbytes = self._model.runtime.budget, self._model.graph.weight_bytes
+        budget.take(nbytes)
+        try:
+            return await self._try_with_room(label, speeds)
+        finally:
+            budget.give_back(nbytes)
+
+    async def _try_with_room(self, label: str, speeds: Speeds) -> float:
         model, current = self._model, self.current
         try:
-            unused = await model.runtime.loads.call(lambda: self._deploy(speeds))
+            preparing = model.runtime.loads.call(lambda: self._deploy(speeds))
+            end_on(self.context.stopped, model.runtime.loads, preparing, lambda late: late.programs.close())
+            unused = await preparing
         except AionnError as error:
+            self.context.raise_if_stopped()
             self._note_failure(error)
             self._candidates.append(candidate := _Candidate((label,), speeds))
             self._reject(candidate, f"it cannot prepare the model: {error}")

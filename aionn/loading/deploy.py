@@ -20,7 +20,7 @@ from aionn.execution.steps import ComputeStep
 from aionn.loading.plan_builder import PlanBuilder, Ranked
 
 
-def deploy(model: LoadedModel, builder: PlanBuilder, offered: Ranked, *, may_fall_back: bool) -> Deployment:
+def deploy(model: LoadedModel, builder: PlanBuilder, offered: Ranked) -> Deployment:
     """Blocks. If it fails, it leaves nothing open."""
     runtime, graph = model.runtime, model.graph
     try:
@@ -34,7 +34,7 @@ def deploy(model: LoadedModel, builder: PlanBuilder, offered: Ranked, *, may_fal
     devices = {step.device: by_name.get(step.device, runtime.cpu) for each in plans for step in each.steps}
     pools = tuple({device.pool: None for device in devices.values()})
     can_fence = not any(value.dynamic for each in plans for value in each.temporaries)
-    runner = WithFullFallback(prepared, builder.fallback(graph), may_fall_back)
+    runner = WithFullFallback(prepared, builder.fallback(graph), model.may_fall_back)
     step = next(iter(prepared.steps), None)
     first = cpu_step = inline = None
     if isinstance(step, ComputeStep) and isinstance(step.runner, DeviceRunner):
@@ -42,7 +42,7 @@ def deploy(model: LoadedModel, builder: PlanBuilder, offered: Ranked, *, may_fal
         if isinstance(prepared, SimplePlan) and first.device is runtime.cpu:
             cpu_step = step
             if runtime.inline and graph.fixed_cost and isinstance(first.program, CpuProgram):
-                inline = InlineRunner(*first.program.uninterrupted(), runtime.cpu.pool.counters)
+                inline = InlineRunner(first.program.sessions, runtime.cpu.pool.counters)
     deployment = Deployment(
         plan, builder.programs, devices, pools, can_fence, runner, first, cpu_step, inline
     )

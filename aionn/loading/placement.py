@@ -20,6 +20,7 @@ from aionn.dispatch.model import LoadedModel
 from aionn.execution.bindings import Bindings
 from aionn.execution.context import Values
 from aionn.execution.runtime import OpenDevice
+from aionn.execution.stuck import DeviceStuck, why_stuck
 from aionn.graph import ModelSource
 from aionn.graph.settings import SessionSettings
 from aionn.inputs import is_table
@@ -49,10 +50,11 @@ class Request:
     columns: Sequence[str] | None
     outputs: Any
     settings: SessionSettings
+    lazy: bool
 
 
 class Placement:
-    """Making it, `first_deployment` and `deploy` block."""
+    """Making it, `best_deployment` and `deploy` block."""
 
     def __init__(
         self, model: LoadedModel, request: Request, opened: list[OpenDevice], context: contextvars.Context
@@ -66,31 +68,41 @@ class Placement:
             slowest = runtime.reference.driver.speed or 0.0
             opened = [d for d in opened if not runtime.is_host(d) and (d.driver.speed or 1.0) > slowest]
         self._opened = opened
+        # Every load of the model gets these, whatever is registered later.
+        self._ops = runtime.custom_ops.copy()
+        self._speeds: Speeds = {}
         self._unmeasured = [device.name for device in opened if device.driver.speed is None]
         if (request.explicit and len(opened) < 2) or any(d.driver._runs_only_for_callers for d in opened):
             self._unmeasured = []
 
-    def first_deployment(self) -> Deployment:
-        cache = self._cache
-        record = cache.read("measured", self._key(cache)) if cache and self._unmeasured else None
+    def best_deployment(self) -> Deployment:
+        """By what has been measured, at an earlier load of this model or in the cache."""
+        cache, measured = self._cache, self._model.measured
+        is_unknown = self._unmeasured and not measured.done
+        record = cache.read("measured", self._key(cache)) if cache and is_unknown else None
+        if record is not None:
+            self._speeds = record["speeds"]
         try:
-            deployment = self.deploy({} if record is None else record["speeds"])
+            for device in self._opened if self._request.fallback else ():
+                if not self._runtime.is_host(device) and (reason := why_stuck(self._runtime, device)):
+                    raise DeviceStuck(f"device {device.name!r} is stuck: {reason}")
+            deployment = self.deploy(self._speeds)
         except Exception as failure:
             return self._on_hosts_instead(failure)
         if record is not None:
             results = (Measurement(**{**one, "devices": tuple(one["devices"])}) for one in record["results"])
-            self._model.measured.settle(tuple(results))
+            measured.settle(tuple(results))
         return deployment
 
     def deploy(self, speeds: Speeds) -> Deployment:
-        builder = PlanBuilder(self._runtime, self._model.graph.name, self._cache, speeds)
+        builder = self._new_builder(speeds)
         # The CPU first, because a tie goes to the earliest.
         ranked = [(d, 0) for d in sorted(self._opened, key=lambda device: device is not self._runtime.cpu)]
         if not self._request.explicit:
             ranked = [*builder.hosts(), *ranked]
         elif self._request.fallback:
             ranked += [entry for entry in builder.hosts(rank=1) if entry[0] not in self._opened]
-        return deploy(self._model, builder, ranked, may_fall_back=self._request.fallback)
+        return deploy(self._model, builder, ranked)
 
     def start_measuring(self) -> None:
         model = self._model
@@ -98,19 +110,23 @@ class Placement:
             model.measured.settle(())
             return
         tuner = Autotuner(model, self.deploy, self._samples, self._context)
-        # Register it before it starts, so that closing the model waits for it.
-        model.background_jobs[tuner.context] = model.measured
+        model.add_background_job(tuner.context, model.measured)
         measuring = Fiber(self._measure(tuner))
         measuring.when_done(lambda: model.measured.follow(measuring))
 
     async def _measure(self, tuner: Autotuner) -> tuple[Measurement, ...]:
         results = await tuner.run(self._unmeasured)
+        self._speeds = tuner.current.speeds
         if (cache := self._cache) is not None and tuner.conclusive:
-            speeds = tuner.current.speeds
-            record = {"speeds": speeds, "results": [asdict(result) for result in results]}
+            record = {"speeds": self._speeds, "results": [asdict(result) for result in results]}
             await self._runtime.background.call(lambda: cache.write("measured", self._key(cache), record))
         await self._runtime.logs_sent()
         return results
+
+    def _new_builder(self, speeds: Speeds) -> PlanBuilder:
+        builder = PlanBuilder(self._runtime, self._model.graph.name, self._cache, speeds, self._ops)
+        builder.quarantine.entered = self._model.deployment.programs.quarantine.entered
+        return builder
 
     def _on_hosts_instead(self, failure: Exception) -> Deployment:
         runtime, name = self._runtime, self._model.graph.name
@@ -118,14 +134,20 @@ class Placement:
         if not self._request.fallback or all(map(runtime.is_host, self._opened)):
             raise error from error.__cause__
         self._unmeasured = []
-        builder = PlanBuilder(runtime, name, self._cache, {})
-        quarantined = error.code is ResultCode.DEAD_OBJECT and any(d.driver.remote for d in self._opened)
-        builder.programs.quarantine.entered = quarantined
-        deployment = deploy(self._model, builder, builder.hosts(quarantined=quarantined), may_fall_back=True)
+        builder = self._new_builder({})
+        quarantine = builder.quarantine
+        quarantine.entered |= error.code is ResultCode.DEAD_OBJECT and any(
+            d.driver.remote for d in self._opened
+        )
+        deployment = deploy(self._model, builder, builder.hosts(quarantined=quarantine.entered))
+        for device in self._opened:
+            device.pool.counters.fallbacks += not runtime.is_host(device)
         log.emit(
             logging.WARNING, "fallback", self._context, model=name, code=error.code.name, reason=str(error)
         )
-        return replace(deployment, plan=_with_reason(deployment.plan, f"fallback at load: {error}"))
+        return replace(
+            deployment, plan=_with_reason(deployment.plan, f"fallback at load: {error}"), fell_back=True
+        )
 
     def _key(self, cache: Cache) -> str:
         runtime, request = self._runtime, self._request
@@ -140,7 +162,7 @@ class Placement:
             request.explicit,
             request.fallback,
             shapes,
-            sorted(runtime.custom_ops),
+            sorted(self._ops),
         )
         return cache.key(self._model.graph, *facts)
 

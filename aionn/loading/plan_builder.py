@@ -18,7 +18,7 @@ from aionn.execution.fallback import Fallback
 from aionn.execution.plans import CompoundPlan, Prepared, SimplePlan, StepRunner, staying_on_device
 from aionn.execution.programs import ProgramSet, close_all
 from aionn.execution.runner import DeviceRunner
-from aionn.execution.runtime import OpenDevice, Runtime
+from aionn.execution.runtime import CustomOp, OpenDevice, Runtime
 from aionn.execution.sizing import Sizer
 from aionn.execution.steps import ComputeStep
 from aionn.execution.untyped import UntypedStep, is_untyped
@@ -32,6 +32,7 @@ from aionn.types.errors import (
     DeadObjectError,
     OpFailedError,
     OutOfMemoryError,
+    ResourceExhaustedError,
     as_aionn_error,
 )
 
@@ -57,9 +58,9 @@ class PlanBuilder:
     _model: str
     _cache: Cache | None
     _speeds: Mapping[str, float]
+    ops: Mapping[tuple[str, str], CustomOp]
 
     def __post_init__(self) -> None:
-        self.ops = self.runtime.custom_ops.copy()
         self.programs = ProgramSet(self.runtime)
         self.quarantine = self.programs.quarantine
 
@@ -81,6 +82,8 @@ class PlanBuilder:
             close_all(programs)
             raise
         self.programs.programs += programs
+        if not whole_model:
+            self.programs.charge(graph.weight_bytes)
         return prepared
 
     def fallback(self, graph: Graph) -> Fallback:
@@ -147,6 +150,7 @@ class PlanBuilder:
         program = driver.prepare(graph) if cache is None else cache.prepare(device.name, driver, graph)
         if not isinstance(program, Program):
             raise OpFailedError(f"device {device.name!r} prepared a {type(program).__name__}, not a Program")
+        program._budget = self.runtime.budget
         programs.append(program)
         return program
 
@@ -162,8 +166,10 @@ def _candidate(
             return True
         try:
             return driver.supports(node)
-        except (DeadObjectError, OutOfMemoryError) as error:
-            faults.append(error)
+        except Exception as failure:
+            error = as_aionn_error(failure, f"asking device {device.name!r}")
+            if isinstance(error, DeadObjectError | OutOfMemoryError | ResourceExhaustedError):
+                faults.append(error)
             raise
 
     return Candidate(device.name, supports, speed, driver.handoff_seconds, driver.bytes_per_second, rank)
@@ -256,14 +262,18 @@ class _StepBuilder:
         runner = DeviceRunner(runtime, device, program, index, share, graph, sizer, staying)
         if builder.is_host(device):
             return ComputeStep(runner, self._whole_model)
-        return ComputeStep(runner, self._whole_model, builder.fallback(graph), builder.programs.new_breaker())
+        return ComputeStep(
+            runner, self._whole_model, builder.fallback(graph), builder.programs.new_breaker(device)
+        )
 
     def _custom(self, index: int, step: Step) -> ComputeStep:
         node = self._analysis.nodes[step._indices[0]]
         op, reference = self._builder.ops[node.domain, node.op_type], self._runtime.reference
         program = CustomNode(op.function, node, self._analysis)
         if op.home is not None:
-            return ComputeStep(AsyncOpRunner(reference, program, op.home, index), False)
+            return ComputeStep(
+                AsyncOpRunner(reference, program, op.home, index, self._runtime.watchdog), False
+            )
         share = self._builder.programs.shares[reference]
         return ComputeStep(DeviceRunner(self._runtime, reference, program, index, share), False)
 

@@ -10,10 +10,11 @@ from collections.abc import Callable
 from time import perf_counter
 
 from aionn.concurrency.process import start_thread
-from aionn.scheduling.pool import IDLE_SECONDS
 from aionn.telemetry import log, outbox
 
 Timer = int
+
+_IDLE_SECONDS = 30.0
 
 
 class Clock:
@@ -47,14 +48,17 @@ class Clock:
     def cancel(self, timer: Timer) -> None:
         self._callbacks.pop(timer, None)
 
-    def close(self) -> None:
-        """End the thread, once no timer is left."""
+    def close(self, *, drop_timers: bool = False) -> None:
+        """End the thread, once no timer is left. A later timer still fires."""
         with self._lock:
             self._closed = True
+            if drop_timers:
+                self._callbacks.clear()
             thread = self._thread
             self._changed.notify()
-        if thread is not None and not self._callbacks:
-            thread.join()
+        # The callback that is running, or another thread, may add a timer meanwhile.
+        while thread is not None and thread.is_alive() and not self._callbacks:
+            thread.join(0.01)
 
     def _serve(self) -> None:
         outbox.this_thread.must_queue = True
@@ -77,6 +81,6 @@ class Clock:
                 if not self._heap and (idle or self._closed):
                     self._thread = None
                     return None
-                self._wakes_at = min(self._heap[0][0] if self._heap else math.inf, now + IDLE_SECONDS)
+                self._wakes_at = min(self._heap[0][0] if self._heap else math.inf, now + _IDLE_SECONDS)
                 had_timers = bool(self._heap)
                 idle = not self._changed.wait(self._wakes_at - now) and not had_timers

@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, TypeVar
 
 from aionn.concurrency.process import start_thread
+from aionn.concurrency.signals import Signal
 from aionn.scheduling.queue import BACKGROUND, Job, JobQueue, Share
+from aionn.scheduling.watchdog import Watchdog
 from aionn.telemetry import log, outbox
 from aionn.telemetry.counters import Counters
 from aionn.types.codes import Priority
-from aionn.types.errors import AionnError, MissedDeadlineError, ResourceExhaustedError, as_aionn_error
+from aionn.types.errors import (
+    AionnError,
+    MissedDeadlineError,
+    ResourceExhaustedError,
+    UnavailableDeviceError,
+    as_aionn_error,
+)
 
 T = TypeVar("T")
 
@@ -33,6 +43,8 @@ _RESERVE_SECONDS = (0.05, 1.0)
 _MARGIN = 1.15
 # While the pool refuses calls, others would take this one's place, so nothing is gained by a risk.
 _OVERLOAD_MARGIN = 1.5
+# Each stuck job keeps a thread. With this many beyond twice the workers, every job fails.
+_SPARE_THREADS = 8
 
 
 class Expired(MissedDeadlineError):
@@ -54,6 +66,20 @@ class QueueFull(Refused, ResourceExhaustedError):
     """A call was refused, because `max_pending` wait already."""
 
 
+@dataclass(eq=False)
+class StuckJob:
+    """What is known of a job that was written off.
+
+    Attributes:
+        returned: Settles with its outcome, if it ever has one.
+        is_excused: Its device has succeeded in a probe since.
+    """
+
+    returned: Signal[Any]
+    since: float
+    is_excused: bool = False
+
+
 class _ThisThread(threading.local):
     pool: WorkerPool | None = None
     """The one that this thread is a worker of."""
@@ -72,10 +98,17 @@ class WorkerPool:
         running: A job that was preempted leaves this at once, so its successor need not wait for its kernel.
         backlogs: How many calls wait for this pool in each batcher. They count as pending.
         bursts: While it has any, idle workers stay.
+        stuck: The jobs that were written off, and have not returned. Their workers have been replaced.
     """
 
     def __init__(
-        self, name: str, workers: int, max_pending: int = sys.maxsize, *, may_oversubscribe: bool = False
+        self,
+        name: str,
+        workers: int,
+        watchdog: Watchdog | None = None,
+        max_pending: int = sys.maxsize,
+        *,
+        may_oversubscribe: bool = False,
     ) -> None:
         self.name = name
         self.workers = workers
@@ -84,7 +117,9 @@ class WorkerPool:
         self.running: dict[Job[Any], None] = {}
         self.backlogs: dict[object, int] = {}
         self.bursts: set[object] = set()
+        self.stuck: dict[Job[Any], StuckJob] = {}
         self.max_pending = max_pending
+        self.watchdog = watchdog
         self._may_oversubscribe = may_oversubscribe
         self._last_too_late = -math.inf
         self._lock = threading.Lock()
@@ -101,6 +136,10 @@ class WorkerPool:
     @property
     def pending(self) -> int:
         return self.queue.size + sum(self.backlogs.values())
+
+    @property
+    def is_exhausted(self) -> bool:
+        return len(self.stuck) >= 2 * self.workers + _SPARE_THREADS
 
     def check_room(self) -> None:
         # Jobs that a free worker is about to take are not pending.
@@ -160,6 +199,21 @@ class WorkerPool:
                 del job.work
         return was_queued
 
+    def write_off(self, job: Job[T], returned: Signal[T]) -> bool:
+        """Replace the worker that is inside `job`, whose outcome then goes to `returned`. False if none is.
+
+        That thread goes on holding the job's inputs, and becomes a worker again if the job ever returns.
+        """
+        with self._lock:
+            if job.worker is None or job in self.stuck:
+                return False
+            self.stuck[job] = StuckJob(returned, perf_counter())
+            self.running.pop(job, None)
+            with contextlib.suppress(ResourceExhaustedError):  # The next job tries again.
+                if self.queue.size:
+                    self._call_worker()
+        return True
+
     def close(self) -> None:
         """Let the workers end as soon as the queue is empty. A later job still runs."""
         with self._lock:
@@ -171,7 +225,7 @@ class WorkerPool:
     def join(self, timeout: float | None = None) -> None:
         deadline = None if timeout is None else time.monotonic() + timeout
         for thread in self._threads.copy():
-            if thread is not threading.current_thread():
+            if thread not in (threading.current_thread(), *(job.worker for job in self.stuck.copy())):
                 thread.join(None if deadline is None else max(0.0, deadline - time.monotonic()))
 
     def _make_way(self, urgent: Job[Any]) -> Callable[[], object] | None:
@@ -216,15 +270,15 @@ class WorkerPool:
             except RuntimeError as error:
                 if self.running or self._coming:
                     return
-                raise ResourceExhaustedError(f"cannot start a thread for {self.name!r}: {error}") from error
+                raise as_aionn_error(error, f"starting a worker for {self.name!r}") from error.__cause__
             self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
         self._coming += 1
 
     def _serve(self) -> None:
         this_thread.pool, outbox.this_thread.must_queue = self, True
-        wake_up = threading.Lock()
+        thread, wake_up = threading.current_thread(), threading.Lock()
         wake_up.acquire()
-        while self._run_next(wake_up):
+        while self._run_next(thread, wake_up):
             pass
 
     def _take(self) -> tuple[Job[Any] | None, int]:
@@ -247,7 +301,7 @@ class WorkerPool:
         # A job on top of the workers gets only a part of each core, so it spreads over all of them.
         return job, self.workers if alone or len(self.running) > self.workers else 1
 
-    def _run_next(self, wake_up: threading.Lock) -> bool:
+    def _run_next(self, thread: threading.Thread, wake_up: threading.Lock) -> bool:
         with self._lock:
             self._coming -= 1
             job, threads = self._take()
@@ -256,11 +310,15 @@ class WorkerPool:
                     return False
                 self._asleep.append(wake_up)
                 reserved_for = self._reserved_until - perf_counter() if self._reserved_until else 0.0
+            else:
+                job.worker = thread
         if job is None:
             return self._sleep(wake_up, reserved_for)
         value = None
         error: AionnError | None = None
         try:
+            if self.stuck and self.is_exhausted:
+                raise UnavailableDeviceError(f"{self.name!r} has too many stuck jobs. Restart the process.")
             value = job.work(threads)
         except BaseException as failure:  # Even SystemExit from a driver: the worker must go on.
             error = as_aionn_error(failure, job.doing or f"work on {self.name!r}")
@@ -268,6 +326,8 @@ class WorkerPool:
         # Free before settling: what the result sets off can then be queued without waking another worker.
         with self._lock:
             self.running.pop(job, None)
+            job.worker = None
+            outcome = self.stuck.pop(job).returned if job in self.stuck else job
             self._coming += 1
             seconds = perf_counter() - job.left_queue_at
             if job.share is not BACKGROUND:
@@ -275,7 +335,7 @@ class WorkerPool:
             if job.is_urgent:
                 self._reserve(job.priority, seconds)
         try:
-            job.settle(value, error)
+            outcome.settle(value, error)
         except BaseException as fault:
             log.internal_error(fault)
         return True

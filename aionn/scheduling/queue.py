@@ -6,6 +6,7 @@ import heapq
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
+from threading import Thread
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -44,6 +45,7 @@ class Job(Signal[T]):
         least: Seconds that it can be counted on to take, and `usual` those that it tends to.
         preempt: Makes `work` end early, if it can be run again.
         is_urgent: It found long runs of lower priority in its way.
+        worker: The thread that is inside `work`.
         doing: What an error of its own says that it was doing.
     """
 
@@ -57,6 +59,7 @@ class Job(Signal[T]):
         self.arrival = self.queued_at = self.left_queue_at = perf_counter()
         self.least = self.usual = 0.0
         self.preempt: Callable[[], object] | None = None
+        self.worker: Thread | None = None
         self.entry: list[Any] | None = None
 
 

@@ -60,7 +60,9 @@ class Served:
     async def warm_up(self) -> None:
         self.warm = False
         try:
-            await self.model.warm_up()
+            # A lazy or unloaded model is ready as it is, unless its last load failed.
+            if self.model.loaded or not self.model.alive:
+                await self.model.warm_up()
         except BadDataError as error:
             # Only the made-up inputs are at fault, so real requests may well succeed.
             self._log("serve.warm_up_refused", error)

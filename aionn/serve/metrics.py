@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from prometheus_client import Metric
 from prometheus_client.registry import Collector
@@ -38,9 +38,11 @@ class Metrics(Collector):
         yield _family(
             "aionn_model_ready",
             "gauge",
-            "1 if it is warm and its devices are alive.",
+            "1 if it is warm, and every device that it needs works.",
             [(labels, served.ready) for labels, served in models],
         )
+        loaded = [(labels, served.model.loaded) for labels, served in models]
+        yield _family("aionn_model_loaded", "gauge", "1 if it holds its weights now.", loaded)
         yield from _usage("aionn_model", [(labels, served.model.stats()) for labels, served in models])
         engines = dict.fromkeys(served.model.engine for _, served in models)
         devices = [
@@ -49,6 +51,12 @@ class Metrics(Collector):
             for name, usage in engine.stats().devices.items()
         ]
         yield from _usage("aionn_device", devices)
+        healthy = [
+            ({"engine": str(index), "device": name}, health.ok)
+            for index, engine in enumerate(engines)
+            for name, health in engine.health().items()
+        ]
+        yield _family("aionn_device_healthy", "gauge", "0 if it is dead, stuck, failing or slow.", healthy)
         statuses, load = self._inference.statuses, self._inference.load
         yield _family(
             "aionn_http_responses",
@@ -62,7 +70,7 @@ class Metrics(Collector):
         yield _family("aionn_http_held_bytes", "gauge", "What those requests hold.", [({}, load.held)])
 
 
-def _family(name: str, kind: str, meaning: str, samples: list[tuple[Labels, int]]) -> Metric:
+def _family(name: str, kind: str, meaning: str, samples: Sequence[tuple[Labels, int]]) -> Metric:
     family = Metric(name, meaning, kind)
     for labels, value in samples:
         family.add_sample(f"{name}_total" if kind == "counter" else name, labels, value)

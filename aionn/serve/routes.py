@@ -160,7 +160,12 @@ async def _no_route(request: Request, error: Exception) -> Response:
 
 
 def _why_not_ready(served: Served) -> str:
-    return "it is not warm" if served.model.alive else "it is closed, or a device of it has died"
+    if served.model.alive:
+        return "it is not warm"
+    # Not the reasons, which may quote a request or a path, since a probe needs no token.
+    unhealthy = [name for name, health in served.model.engine.health().items() if not health.ok]
+    advice = f" (unhealthy: {', '.join(unhealthy)})" if unhealthy else ""
+    return f"it is closed, it cannot be loaded, or a device of it has died, is stuck or keeps failing{advice}"
 
 
 def _configured(spec: aionn.TensorSpec) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import math
 import numbers
 import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -89,7 +90,7 @@ class FakeDevice(Device):
         return f"<FakeDevice {self.name!r}: {self.runs} runs>"
 
     def __getstate__(self) -> dict[str, Any]:
-        controls = ("_lock", "_drawing", "_holds", "_next_start")
+        controls = ("_lock", "_drawing", "_holds", "_hangs", "_next_start")
         return {key: value for key, value in vars(self).items() if key not in controls} | {"running": 0}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -110,18 +111,13 @@ class FakeDevice(Device):
                 _check_fault(fault)
         self._faults: Iterator[ResultCode | None] = iter(faults)
 
-    @contextlib.asynccontextmanager
-    async def hold(self) -> AsyncIterator[None]:
+    def hold(self) -> AbstractAsyncContextManager[None]:
         """Keep runs from finishing until the block ends. A run that is cancelled ends all the same."""
-        released: Signal[None] = Signal()
-        with self._lock:
-            self._holds.add(released)
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._holds.remove(released)
-            released.settle()
+        return self._blocking(self._holds)
+
+    def hang(self) -> AbstractAsyncContextManager[None]:
+        """Like `hold`, but runs ignore their cancellation and deadline, as on a stuck accelerator."""
+        return self._blocking(self._hangs)
 
     async def started(self, runs: int = 1) -> None:
         """Wait until so many runs have started in all."""
@@ -160,7 +156,20 @@ class FakeDevice(Device):
         # A lock of its own: the user's iterator may be slow, and `hold` takes the other on a loop.
         self._drawing = threading.Lock()
         self._holds: set[Signal[None]] = set()
+        self._hangs: set[Signal[None]] = set()
         self._next_start: Signal[None] = Signal()
+
+    @contextlib.asynccontextmanager
+    async def _blocking(self, blocks: set[Signal[None]]) -> AsyncIterator[None]:
+        released: Signal[None] = Signal()
+        with self._lock:
+            blocks.add(released)
+        try:
+            yield
+        finally:
+            with self._lock:
+                blocks.remove(released)
+            released.settle()
 
     def _inject(self, fault: ResultCode | None, doing: str) -> None:
         if fault is not None and fault is not ResultCode.NO_ERROR:
@@ -187,8 +196,8 @@ class FakeDevice(Device):
         started.settle()
 
     def _linger(self, context: RunContext) -> None:
-        """Sit out the delay and every hold, unless the run is cancelled."""
-        if not self.delay and not self._holds:
+        """Sit out the delay and every hold, unless the run is cancelled, and every hang in any case."""
+        if not (self.delay or self._holds or self._hangs):
             return
         wake = threading.Event()
         context.on_cancel(wake.set)
@@ -196,10 +205,10 @@ class FakeDevice(Device):
         while True:
             # Cleared before the checks, or a cancellation between them and the wait would be lost.
             wake.clear()
-            if context.cancelled:
-                raise WorkCancelledError(f"the run on device {self.name!r} was cancelled")
             with self._lock:
-                released = next(iter(self._holds), None)
+                released = next(iter(self._hangs or self._holds), None)
+                if context.cancelled and not self._hangs:
+                    raise WorkCancelledError(f"the run on device {self.name!r} was cancelled")
             if released is None:
                 return
             released.when_done(wake.set)

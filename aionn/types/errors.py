@@ -145,7 +145,7 @@ _SHORTAGES = {
         r"can't start new thread|pthread_create|Resource temporarily unavailable"
     ),
     "disk space. Free some, or set TMPDIR to a writable folder": re.compile(
-        r"No space left on device|Disk quota exceeded|No usable temporary directory"
+        r"No space left on device|Disk quota exceeded|File too large|No usable temporary directory"
     ),
 }
 

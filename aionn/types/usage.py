@@ -1,4 +1,4 @@
-"""The snapshots that `Engine.stats` gives."""
+"""The snapshots that `Engine.stats` and `Engine.health` give."""
 
 from __future__ import annotations
 
@@ -53,3 +53,11 @@ class Stats:
 
     models: Mapping[str, Usage]
     devices: Mapping[str, Usage]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Health:
+    """Whether a device works. If it is dead, stuck, failing or too slow, `reason` says so."""
+
+    ok: bool
+    reason: str | None = None

@@ -5,7 +5,6 @@ import io
 import os
 import pickle
 import zipfile
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -84,13 +83,21 @@ async def test_an_input_as_output(engine):
 async def test_an_input_as_output_is_copied_by_numpy_which_lets_go_of_the_gil(engine, monkeypatch):
     asked = []
 
+    class Spy:
+        def __init__(self, real):
+            self._real = real
+
+        def __getattr__(self, name):
+            return getattr(self._real, name)
+
+        def run(self, names, feeds, options):
+            asked.extend(names if feeds else ())
+            return self._real.run(names, feeds, options)
+
     class Session(ort.InferenceSession):
         def __init__(self, *arguments, **options):
             super().__init__(*arguments, **options)
-            run = self._sess.run
-            outputs = self.get_outputs()
-            self.get_outputs = lambda: outputs
-            self._sess = SimpleNamespace(run=lambda names, *rest: asked.extend(names) or run(names, *rest))
+            self._sess = Spy(self._sess)
 
     monkeypatch.setattr(ort, "InferenceSession", Session)
     graph = "g (float[n] x) => (float[n] y, float[n] x, float[n] z) { y = Neg(x)  z = Add(x, x) }"

@@ -147,3 +147,45 @@ def test_the_example_suite_passes(pytester):
     shutil.copytree(ROOT / "examples/testing", pytester.path, dirs_exist_ok=True)
     # Four tests, on asyncio and on Trio.
     run(pytester).assert_outcomes(passed=8)
+
+
+def test_a_shared_engine_serves_wider_fixtures_and_still_checks_each_test(pytester):
+    pytester.makeconftest("""
+        import pytest
+
+        @pytest.fixture(scope="session")
+        def aionn_shared_options():
+            return {"threads": 3}
+    """)
+    pytester.makepyfile(
+        PRELUDE
+        + """
+import pytest_asyncio
+pytestmark = pytest.mark.asyncio
+npu = FakeDevice("npu", workers=2)
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def model(aionn_shared_engine):
+    return await aionn_shared_engine.load(MODEL, devices=[npu])
+
+async def test_clean(model):
+    engines.append(model)
+    assert ((await model(X))["y"], model.engine.threads) == (-1, 3)
+
+async def test_leaks(model):
+    model.execution({"x": X}).start_compute_with_dependencies([aionn.Event()])
+
+async def test_the_leak_is_gone(model):
+    assert (model, model.engine.in_flight) == (engines[0], 0)
+
+@pytest.mark.aionn(allow_leaks=True)
+async def test_allowed_leak(model):
+    model.execution({"x": X}).start_compute_with_dependencies([aionn.Event()])
+
+async def test_is_not_blamed_for_it(model):
+    assert model.engine.in_flight == 1
+"""
+    )
+    result = run(pytester)
+    result.assert_outcomes(passed=4, failed=1)
+    result.stdout.fnmatch_lines(["*_ test_leaks*", "the test leaked work: 1 execution(s) of aionn_shared*"])

@@ -7,8 +7,9 @@ import gc
 import logging
 import signal
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import uvicorn
 
@@ -28,8 +29,7 @@ class Settings:
     host: str
     port: int
     token: str | None
-    threads: int | None
-    memory_limit: int | None
+    engine: Mapping[str, Any]
     loading: LoadOptions
     limits: Limits
     timeout: float | None
@@ -53,7 +53,7 @@ def _bind(host: str, port: int) -> socket.socket:
 
 
 async def _serve(settings: Settings, listener: socket.socket) -> None:
-    async with aionn.Engine(threads=settings.threads, memory_limit=settings.memory_limit) as engine:
+    async with aionn.Engine(**settings.engine) as engine:
         repository = Repository(settings.models, engine, settings.loading)
 
         async def reload(name: str) -> None:

@@ -81,6 +81,7 @@ class LoadOptions:
     fallback: bool | None
     isolate: bool
     batching: aionn.Batching | None
+    lazy: bool = False
     session: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -145,13 +146,14 @@ class Repository:
         model = await self._load(name, source)
         try:
             # Requests would disturb the comparison of its devices, and the log would name the wrong one.
-            await model.measured()
+            if not self._options.lazy:
+                await model.measured()
             replaced = await app.replace(name, model, version=version)
         except aionn.AionnError:
             await model.aclose()
             raise
         self.models[key] = model
-        devices = list(dict.fromkeys(step.device for step in model.plan.steps))
+        devices = [] if self._options.lazy else list(dict.fromkeys(step.device for step in model.plan.steps))
         log.emit(logging.INFO, "serve.loaded", model=name, version=version, source=source, devices=devices)
         if replaced is not None:
             await replaced.aclose()
@@ -170,7 +172,13 @@ class Repository:
             fills = {key: fill for key, fill in batching.pad.items() if key in inputs}
             batching = replace(batching, pad=fills or None)
         return await self._engine.load(
-            source, devices=devices, fallback=fallback, batch=batching, name=name, **options.session
+            source,
+            devices=devices,
+            fallback=fallback,
+            batch=batching,
+            name=name,
+            lazy=options.lazy,
+            **options.session,
         )
 
     def _isolated_devices(self) -> list[IsolatedDevice]:

@@ -51,6 +51,7 @@ class OpenVinoProgram(Program, NeverFreedInChild):
         self._side_by_side: Requests | None = None
         self._brief: set[tuple[Shape, ...]] = set()
         self._wanted_for = 0.0
+        self._charged = 0
         self._repairer: threading.Thread | None = None
         self._repair_failure: Exception | None = None
         self._builder: threading.Thread | None = None
@@ -71,6 +72,8 @@ class OpenVinoProgram(Program, NeverFreedInChild):
             thread.join()
         self._side_by_side = None
         del self._alone
+        if self._budget is not None:
+            self._budget.give_back(self._charged)
 
     def _run_side_by_side(
         self, form: Requests, arrays: list[Array], context: RunContext
@@ -140,7 +143,9 @@ class OpenVinoProgram(Program, NeverFreedInChild):
                     self._builder = process.start_thread("aionn-tune", self._build_side_by_side)
 
     def _build_side_by_side(self) -> None:
-        if machine.can_spare(self._graph.weight_bytes):
+        nbytes = self._graph.weight_bytes
+        if machine.can_spare(nbytes) and (self._budget is None or self._budget.try_take(nbytes)):
+            self._charged = nbytes
             # The first form goes on serving if the file has changed or memory is short.
             with contextlib.suppress(AionnError, OSError):
                 compiled = self._compiler.again(self._graph, self._alone.compiled, side_by_side=True)

@@ -11,7 +11,7 @@ from typing import Any
 from onnx import GraphProto, helper
 
 from aionn.concurrency import process
-from aionn.devices.cpu import UNSOUND_OPTIMIZERS
+from aionn.devices.cpu_sessions import UNSOUND_OPTIMIZERS
 from aionn.devices.ort_model import apply_settings
 from aionn.devices.ort_runtime import QUIET, ort, reason
 from aionn.devices.providers import cuda

@@ -15,7 +15,7 @@ from aionn.devices.reference.interpreter import Interpreter
 from aionn.devices.reference.support import refusal
 from aionn.graph import Graph
 from aionn.graph.flatten import flatten
-from aionn.types.errors import AionnError, BadDataError, as_aionn_error
+from aionn.types.errors import AionnError, BadDataError, as_aionn_error, as_shortage
 from aionn.types.tensors import TensorSpec
 
 if TYPE_CHECKING:
@@ -43,7 +43,8 @@ class ReferenceDevice(Device):
         except MemoryError as error:
             raise as_aionn_error(error, f"loading {graph.name}") from error
         except Exception as error:
-            raise BadDataError(f"The reference device cannot load {graph.name}: {error}") from error
+            refusal = BadDataError(f"The reference device cannot load {graph.name}: {error}")
+            raise as_shortage(error, f"loading {graph.name}") or refusal from error
 
 
 class ReferenceProgram(Program):

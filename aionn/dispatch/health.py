@@ -1,0 +1,136 @@
+"""Which devices are unhealthy, which models that stops, and the probes that find a device well again."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+import weakref
+from collections.abc import Iterator
+from contextvars import Context
+from time import perf_counter
+
+from aionn.concurrency.signals import Fiber, Signal
+from aionn.dispatch.deployment import Deployment
+from aionn.dispatch.model import LoadedModel, models_of
+from aionn.execution.context import StepContext
+from aionn.execution.options import Options
+from aionn.execution.runtime import OpenDevice, Runtime
+from aionn.execution.stats import CallStats
+from aionn.execution.stuck import why_stuck
+from aionn.inputs.samples import valid_looking_inputs
+from aionn.telemetry import log
+from aionn.types.codes import Priority
+from aionn.types.errors import ResourceExhaustedError
+from aionn.types.usage import Health
+
+_CHECK_SECONDS = (0.05, 1.0)
+_LONGEST_REST = 64
+
+
+def unhealthy_devices(model: LoadedModel) -> Iterator[OpenDevice]:
+    """Those of its plan that are stuck, or that keep failing on it."""
+    programs = model.deployment.programs
+    for device, share in programs.shares.copy().items():
+        if device.pool.stuck and why_stuck(model.runtime, device, share):
+            yield device
+    yield from (breaker.device for breaker in programs.open_breakers())
+
+
+def is_blocked(model: LoadedModel) -> bool:
+    """Whether it cannot do without a device that is unhealthy."""
+    return any(not model.may_fall_back or model.runtime.is_host(each) for each in unhealthy_devices(model))
+
+
+class HealthMonitor:
+    """While a device is unhealthy, a timer logs the changes and starts probes. Otherwise nothing runs."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._lock = threading.Lock()
+        self._is_checking = False
+        self._logged: set[str] = set()
+        # For each model: when its next probe is due, and after how many rests.
+        self._probes: weakref.WeakKeyDictionary[LoadedModel, tuple[float, int]] = weakref.WeakKeyDictionary()
+        runtime.watchdog.on_trouble.append(lambda: self._check_in(0.0))
+
+    def report(self) -> dict[str, Health]:
+        runtime, health = self._runtime, {}
+        breakers = [(m, b) for m in models_of(runtime) for b in m.deployment.programs.open_breakers()]
+        for device in runtime.open_devices():
+            reasons = [
+                f"it keeps failing on {model.graph.name}: {breaker.reason}"
+                for model, breaker in breakers
+                if breaker.device is device
+            ]
+            if not device.driver.alive:
+                reasons.insert(0, "it has died, and the next call starts it again if that is possible")
+            if stuck := why_stuck(runtime, device):
+                reasons.insert(0, f"it is stuck: {stuck}")
+            # Models that were loaded apart may have different devices of one name.
+            if reasons or device.name not in health:
+                health[device.name] = Health(ok=not reasons, reason=next(iter(reasons), None))
+        return health
+
+    def probe(self, models: list[LoadedModel], *, was_asked: bool) -> bool:
+        """Start the probes that are due, and tell whether any model has an unhealthy device.
+
+        A device that takes no runs of the engine's own is probed only when someone asks about its health.
+        """
+        rest, now, found = max(self._runtime.rest_seconds, _CHECK_SECONDS[0]), perf_counter(), False
+        for model in models:
+            is_affected = any(unhealthy_devices(model))
+            found |= is_affected
+            with self._lock:
+                if not is_affected:
+                    self._probes.pop(model, None)
+                    continue
+                due, rests = self._probes.setdefault(model, (now + rest, 1))
+                if now < due or model.background_jobs or not (was_asked or model.deployment.takes_own_runs):
+                    continue
+                rests = min(2 * rests, _LONGEST_REST)
+                self._probes[model] = now + rests * rest, rests
+            _start_probe(model)
+        return found
+
+    def _check_in(self, seconds: float) -> None:
+        with self._lock, contextlib.suppress(ResourceExhaustedError):
+            if not self._is_checking and self._runtime.refusal is None:
+                self._runtime.clock.call_at(perf_counter() + seconds, self._check)
+                self._is_checking = True
+
+    def _check(self) -> None:
+        self._is_checking = False
+        for name, health in self.report().items():
+            if not health.ok and name not in self._logged:
+                self._logged.add(name)
+                log.emit(logging.WARNING, "device.unhealthy", device=name, reason=health.reason)
+            elif health.ok and name in self._logged:
+                self._logged.remove(name)
+                log.emit(logging.INFO, "device.recovered", device=name)
+        if self.probe(models_of(self._runtime), was_asked=False) or self._logged:
+            shortest, longest = _CHECK_SECONDS
+            self._check_in(min(max(shortest, self._runtime.rest_seconds / 2), longest))
+
+
+def _start_probe(model: LoadedModel) -> None:
+    context = StepContext(Options(None, Priority.LOW, None), CallStats(), Context(), perf_counter())
+    context.is_probe = True
+    done: Signal[None] = Signal()
+    # Register before reading `deployment`. An unload swaps that before it reads these: one sees the other.
+    model.add_background_job(context, done)
+    Fiber(_probe(model, model.deployment, context)).when_done(done.settle)
+
+
+async def _probe(model: LoadedModel, deployment: Deployment, context: StepContext) -> None:
+    """One run on made-up inputs, with no fallback. Each step that succeeds clears its device."""
+    runtime = model.runtime
+    # A Python op may have effects, and a model that has killed a process would kill it again.
+    if deployment.runner is None or deployment.has_python_ops or deployment.programs.quarantine.entered:
+        return
+    inputs = await context.offload(runtime.background, lambda: valid_looking_inputs(model.graph.inputs))
+    timer = runtime.clock.call_at(perf_counter() + runtime.watchdog.stuck_seconds, context.expire)
+    try:
+        await deployment.runner.plan.run(context, inputs, {})
+    finally:
+        runtime.clock.cancel(timer)

@@ -1,0 +1,146 @@
+"""`Loader`: loading and unloading one model, any number of times."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Coroutine
+from contextvars import Context
+from time import perf_counter
+from typing import Any
+
+from aionn.batching.settings import Batching
+from aionn.batching.verifier import BatchVerifier, prove_collator
+from aionn.concurrency.signals import Fiber, Signal, ended, first_of, settled
+from aionn.dispatch.model import LoadedModel
+from aionn.loading.deploy import with_batcher
+from aionn.loading.model_pool import ModelPool
+from aionn.loading.placement import Placement
+from aionn.scheduling.write_off import end_on
+from aionn.telemetry import log
+from aionn.types.errors import BadDataError, BadStateError, WorkCancelledError
+
+# A runtime builds its session without the GIL. On its way there it makes many system calls, and if the proof
+# held the GIL by then, each would be followed by a wait of 5 ms.
+_HEAD_START_SECONDS = 0.008
+
+
+class Loader:
+    """Loads and unloads take turns, in the order of asking. Whoever asks for the latest one shares it.
+
+    The proof for batching and the measured placement are made once, and serve every later load.
+    """
+
+    def __init__(
+        self,
+        model: LoadedModel,
+        placement: Placement,
+        batching: Batching | None,
+        pool: ModelPool,
+        context: Context,
+    ) -> None:
+        self._model, self._placement, self._batching = model, placement, batching
+        self._pool, self._context = pool, context
+        self.is_loaded = self._is_charged = False
+        self._stopped: Signal[None] = Signal()
+        self._lock = threading.Lock()
+        # Whether the latest change is a load, and its outcome.
+        self._latest: tuple[bool, Signal[None]] = False, settled()
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether the last load failed in a way that the next would too."""
+        is_load, outcome = self._latest
+        return is_load and isinstance(outcome.error, BadDataError | BadStateError)
+
+    def load(self) -> Signal[None]:
+        return self._change(True, self._load)
+
+    def unload(self, why: str) -> Signal[None]:
+        """Calls that run on the present deployment finish first."""
+        return self._change(False, lambda: self._unload(why))
+
+    def stop(self, why: str) -> None:
+        """For good. Only closing the model ends a load early, so no caller can end it for the others."""
+        self._stopped.settle(error=WorkCancelledError(why))
+
+    def _change(self, is_load: bool, work: Callable[[], Coroutine[Any, Any, None]]) -> Signal[None]:
+        with self._lock:
+            was_load, previous = self._latest
+            if was_load == is_load and previous.error is None:
+                return previous
+            self._latest = is_load, (outcome := Signal[None]())
+
+        def begin() -> None:
+            fiber = Fiber(work())
+            fiber.when_done(lambda: outcome.follow(fiber))
+
+        previous.when_done(begin)
+        return outcome
+
+    async def _load(self) -> None:
+        model, began = self._model, perf_counter()
+        if self._stopped.done:
+            self._stopped.result()
+        await self._free()  # An unload may have failed half way.
+        try:
+            await self._pool.reserve(model, self._stopped)
+            self._is_charged = True
+            await self._deploy()
+            model.used_at = perf_counter()
+            self._pool.add(model)
+        except Exception:
+            await ended(Fiber(self._free()))
+            raise
+        self.is_loaded = True
+        self._placement.start_measuring()
+        devices = [step.device for step in model.deployment.plan.steps]
+        fields = {"model": model.graph.name, "devices": devices, "seconds": perf_counter() - began}
+        log.emit(logging.DEBUG, "model.loaded", self._context, **fields)
+
+    async def _deploy(self) -> None:
+        model, batching = self._model, self._batching
+        runtime, graph, doing = model.runtime, model.graph, f"preparing {model.graph.name}"
+        placing = runtime.loads.call(self._placement.best_deployment, doing)
+        end_on(self._stopped, runtime.loads, placing, discard=lambda late: late.programs.close())
+        if batching is None or model.verifier is not None:
+            model.deployment = await placing
+            return
+        # The proof runs while a runtime builds its session.
+        try:
+            started = first_of(placing)
+            timer = runtime.clock.call_at(perf_counter() + _HEAD_START_SECONDS, started.settle)
+            await started
+            runtime.clock.cancel(timer)
+            if placing.error is None:
+                collator = await runtime.loads.call(lambda: prove_collator(graph, batching), doing)
+        except Exception:
+            model.deployment = (await placing).emptied()
+            raise
+        deployment = await placing
+        model.verifier = BatchVerifier(
+            graph.name, batching, collator, deployment.has_python_ops, self._context
+        )
+        model.deployment = with_batcher(model, deployment)
+
+    async def _unload(self, why: str) -> None:
+        was_loaded = self.is_loaded
+        await self._free()
+        if was_loaded and not self._stopped.done:
+            log.emit(logging.DEBUG, "model.unloaded", self._context, model=self._model.graph.name, reason=why)
+
+    async def _free(self) -> None:
+        if not self._is_charged:
+            return
+        model = self._model
+        self._pool.remove(model)
+        if self.is_loaded:  # The autotuner may be about to swap in another deployment.
+            await ended(model.measured)
+        old = await model.swap(model.deployment.emptied())
+        probes = model.background_jobs.copy()
+        for context in probes:
+            context.cancel("the model was unloaded")
+        await ended(*probes.values())
+        await old.programs.retire()
+        self.is_loaded = self._is_charged = False
+        model.runtime.budget.give_back(model.graph.weight_bytes)
