@@ -1,23 +1,19 @@
 """Many models in bounded memory, and the memory that a large call leaves behind."""
 
-import asyncio
-import random
 import tempfile
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
-import psutil
 
 import aionn
+from tests.benchmarks import probes
 from tests.benchmarks.harness import (
     Figure,
     in_fresh_process,
     main,
     medians,
-    memory_now,
-    peak_memory,
     seconds_a_call,
 )
 from tests.support import models
@@ -28,20 +24,6 @@ BUDGET = 250_000_000
 WIDTH = 1024
 
 
-async def call_at_random(paths, calls, callers):
-    """By how much the peak of the process rose."""
-    rng, row, start = random.Random(0), np.ones((1, WIDTH), np.float32), memory_now()
-    async with aionn.Engine(model_budget=BUDGET) as engine:
-        pool = [await engine.load(path, lazy=True) for path in paths]
-
-        async def caller():
-            for _ in range(calls // callers):
-                await rng.choice(pool)(row)
-
-        await asyncio.gather(*(caller() for _ in range(callers)))
-    return peak_memory() - start
-
-
 async def budget(quick):
     count, layers, calls = (3, 1, 16) if quick else (30, 12, 320)
     source = models.mlp(layers, WIDTH)
@@ -50,7 +32,7 @@ async def budget(quick):
         for path in paths:
             onnx.save(source, path)
         for callers in (1, 16):
-            grown = await in_fresh_process(call_at_random, paths, calls, callers)
+            grown = await in_fresh_process(probes.call_at_random, paths, BUDGET, calls, callers)
             work = f"{count} models of 50 MB, called at random by {callers}: the rise of the process's peak"
             yield Figure(work, "MB", grown, "`model_budget`", BUDGET, at_most=1.5)
 
@@ -74,24 +56,10 @@ async def overhead(quick):
             )
 
 
-async def one_large_call(path, rows, device):
-    def memory():
-        return memory_now() + sum(child.memory_info().rss for child in psutil.Process().children())
-
-    async with aionn.Engine() as engine:
-        model = await engine.load(path, devices=[device])
-        await model.run(models.tokens(1, 16))
-        before, outputs = memory(), await model.run(models.tokens(rows, 512))
-        taken = memory() - before
-        await asyncio.sleep(1)
-        assert outputs  # The caller keeps them.
-        return {"taken": taken, "held": memory() - before}
-
-
 async def release(quick):
     rows = 4 if quick else 48
     for device in ("cpu", "isolated:cpu"):
-        grown = await in_fresh_process(one_large_call, str(store.built(MINILM)), rows, device)
+        grown = await in_fresh_process(probes.one_large_call, str(store.built(MINILM)), rows, device)
         call = f"a call of {rows} x 512 that took {grown['taken'] / 1e6:,.0f} MB"
         work = f"MiniLM on `{device}`: held a second after {call}, its outputs included"
         yield Figure(work, "MB", grown["held"], "the bound", 1e8, at_most=1)

@@ -1,10 +1,12 @@
 """Measurements that need a fresh process. Each imports its own contender, and no other."""
 
 import asyncio
+import random
 from functools import partial
 from time import perf_counter
 
 import numpy as np
+import psutil
 
 from tests.benchmarks.harness import longest_stall, memory_now, peak_memory, quiet, seconds_a_call
 
@@ -102,3 +104,37 @@ async def memory_over_calls(calls, inline):
             await asyncio.gather(*(caller(calls // 100) for _ in range(10)))
             sizes.append(memory_now())
     return sizes[0], sizes[-1]
+
+
+async def call_at_random(paths, budget, calls, callers):
+    """By how much the peak of the process rose."""
+    import aionn
+
+    rng, start = random.Random(0), memory_now()
+    async with aionn.Engine(model_budget=budget) as engine:
+        pool = [await engine.load(path, lazy=True) for path in paths]
+        row = np.ones((1, pool[0].inputs["x"].shape[1]), np.float32)
+
+        async def caller():
+            for _ in range(calls // callers):
+                await rng.choice(pool)(row)
+
+        await asyncio.gather(*(caller() for _ in range(callers)))
+    return peak_memory() - start
+
+
+async def one_large_call(path, rows, device):
+    import aionn
+    from tests.support import models
+
+    def memory():
+        return memory_now() + sum(child.memory_info().rss for child in psutil.Process().children())
+
+    async with aionn.Engine() as engine:
+        model = await engine.load(path, devices=[device])
+        await model.run(models.tokens(1, 16))
+        before, outputs = memory(), await model.run(models.tokens(rows, 512))
+        taken = memory() - before
+        await asyncio.sleep(1)
+        assert outputs  # The caller keeps them.
+        return {"taken": taken, "held": memory() - before}
