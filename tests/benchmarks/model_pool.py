@@ -42,7 +42,7 @@ async def overhead(quick):
         "Tiny MLP": (models.mlp(), {"x": np.ones((1, 32), np.float32)}),
         "MiniLM": (store.built(MINILM), models.tokens(1, 16)),
     }
-    seconds, rounds = (0.02, 1) if quick else (0.1, 21)
+    seconds, rounds = (0.02, 1) if quick else (0.025, 151)
     async with aionn.Engine() as plain, aionn.Engine(model_budget=BUDGET, keep_alive=600) as pooled:
         for work, (source, inputs) in works.items():
             timers = {}
@@ -61,7 +61,7 @@ async def release(quick):
     for device in ("cpu", "isolated:cpu"):
         grown = await in_fresh_process(probes.one_large_call, str(store.built(MINILM)), rows, device)
         call = f"a call of {rows} x 512 that took {grown['taken'] / 1e6:,.0f} MB"
-        work = f"MiniLM on `{device}`: held a second after {call}, its outputs included"
+        work = f"MiniLM on `{device}`: held a second after {call}"
         yield Figure(work, "MB", grown["held"], "the bound", 1e8, at_most=1)
 
 

@@ -136,5 +136,5 @@ async def one_large_call(path, rows, device):
         before, outputs = memory(), await model.run(models.tokens(rows, 512))
         taken = memory() - before
         await asyncio.sleep(1)
-        assert outputs  # The caller keeps them.
-        return {"taken": taken, "held": memory() - before}
+        # The caller keeps its outputs, which must not keep anything else.
+        return {"taken": taken, "held": memory() - before - sum(value.nbytes for value in outputs.values())}

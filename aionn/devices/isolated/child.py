@@ -30,6 +30,9 @@ _DYING_SECONDS = 5.0
 # A channel that has not been used for this long gives up its segments, unless they are small.
 _IDLE_SECONDS = 3.0
 _SMALL_BYTES = 1 << 20
+# And after this share of that time if they are as large as this.
+_LARGE_IDLE_SHARE = 1 / 6
+_LARGE_BYTES = 32 << 20
 _NOTES_AT_ONCE = 64
 # After these, the two ends of a channel may disagree on its segments.
 _SPOILING = (ResultCode.UNMAPPABLE, ResultCode.RESOURCE_EXHAUSTED_TRANSIENT)
@@ -223,7 +226,8 @@ class Child:
     def _tidy(self) -> None:
         self._send_notes()
         for line in self._idle.copy():
-            if line.shared_bytes > _SMALL_BYTES and time.monotonic() - line.used_at > _IDLE_SECONDS:
+            patience = _IDLE_SECONDS * (_LARGE_IDLE_SHARE if line.shared_bytes > _LARGE_BYTES else 1)
+            if line.shared_bytes > _SMALL_BYTES and time.monotonic() - line.used_at > patience:
                 with contextlib.suppress(ValueError, IndexError):  # Someone has just taken one.
                     self._idle.remove(line)
                     line.close()

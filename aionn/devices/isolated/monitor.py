@@ -27,7 +27,7 @@ from aionn.types.errors import UnavailableDeviceError, as_shortage
 _BOOTSTRAP = Path(__file__).absolute().with_name("bootstrap.py")
 _LONGEST_START = 120.0
 _LONGEST_DEATH = 5.0
-_ROUND_SECONDS = 1.0
+_ROUND_SECONDS = 0.25
 # How often a silent child is asked, at the least, before it counts as stuck.
 _PINGS = 8
 
