@@ -62,13 +62,15 @@ class Engine:
         inline: bool = True,
         memory_limit: int | None = None,
         rest_seconds: float = 1.0,
-        model_budget: int | None = None,
+        model_budget: float | None = None,
         keep_alive: float | None = None,
         stuck_seconds: float = 10.0,
     ) -> None:
         self._candidates = _check_devices(devices)
         if not isinstance(inline, bool):
             raise BadDataError(f"inline must be True or False, not {inline!r}")
+        if isinstance(model_budget, float) and model_budget.is_integer():  # Such as 250e6.
+            model_budget = int(model_budget)
         if memory_limit is None:
             memory_limit = machine.usable_memory() // 2
         self._runtime = Runtime(
@@ -259,10 +261,11 @@ class CompiledModel(CallableModel):
         """Whether it is open and can serve calls.
 
         It is false while a device of its plan is dead, which the next call restarts. Without fallback, it is
-        also false while such a device is stuck or keeps failing. Being unloaded does not count.
+        also false while such a device is stuck or keeps failing. Being unloaded does not count, but
+        loads that keep failing do.
         """
         model = self._loaded
-        if model.refusal or model.runtime.refusal or model.loader.is_broken:
+        if model.refusal or model.runtime.refusal:
             return False
         is_well = not is_blocked(model)
         self._engine._monitor.probe([model], was_asked=not is_well)

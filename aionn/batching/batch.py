@@ -220,7 +220,9 @@ class Batch:
     async def _halve(self, rows: _Rows) -> None:
         """Run each half by itself, until the calls that cause the failure are alone."""
         left = [at for at, call in enumerate(rows.calls) if call in self._members]
-        for half in (left[: len(left) // 2], left[len(left) // 2 :]):
+        for places in (left[: len(left) // 2], left[len(left) // 2 :]):
+            # Calls may have left while the first half ran, and no run may outlive all its callers.
+            half = [at for at in places if rows.calls[at] in self._members]
             if len(half) < 2 or not self._shared.verifier.enabled:
                 self._shared.route_alone(self._remove([rows.calls[at] for at in half]))
             else:

@@ -18,7 +18,7 @@ import anyio
 import anyio.lowlevel
 
 from aionn.concurrency.signals import Signal, after_the_others
-from aionn.types.errors import AionnError, BadStateError
+from aionn.types.errors import AionnError, BadStateError, WorkCancelledError
 
 T = TypeVar("T")
 
@@ -168,6 +168,9 @@ async def stop_and_wait(
                 # swallow its own cancellation, and the task would live on.
                 if isinstance(interruption, asyncio.CancelledError):
                     interruption = later
+    if isinstance(signal.error, WorkCancelledError):  # A note says that the work was written off.
+        for note in getattr(signal.error, "__notes__", ()):
+            interruption.add_note(note)
     try:
         raise interruption
     finally:

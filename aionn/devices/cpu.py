@@ -77,7 +77,7 @@ class CpuProgram(Program):
         context.on_cancel(lambda: setattr(held.pop(), "terminate", True))
         sessions = self.sessions
         pooled = context.threads > 1 and sessions.threads > 1
-        session, sessions.used_at = sessions.by_pool.get(pooled), (began := perf_counter())
+        session, sessions.used_at = sessions.by_threading.get(pooled), (began := perf_counter())
         try:
             try:
                 outputs = (session or sessions.either).run(inputs, options)

@@ -20,10 +20,13 @@ from aionn.graph.settings import SessionSettings
 from aionn.memory.budget import Budget
 from aionn.types.errors import AionnError, BadDataError, BadStateError, WorkCancelledError
 
+# The keys of a session with a thread pool, and of one without.
+POOLED, SINGLE = True, False
+
 # A model with fewer weights starts without a thread pool, and gets one if its runs turn out long.
 _POOL_WORTHY_BYTES = 256 << 10
 # The other session is built once the runs that wanted it add up to this.
-_PATIENCE = 0.1
+_WANTED_SECONDS = 0.1
 # So many programs keep their thread pools while they are idle. Any other has one only while it is in use.
 _IDLE_POOLS = 4
 # One that has had to get its pool back keeps it twice as long the next time, up to this.
@@ -52,7 +55,7 @@ class Sessions:
     the runtime's shared pool would break every other session of the process.
 
     Attributes:
-        by_pool: Those that exist, by whether they have a thread pool. `either` is one of them.
+        by_threading: Those that exist, by whether they have a thread pool. `either` is one of them.
         at_once: That of `either`.
     """
 
@@ -71,13 +74,12 @@ class Sessions:
         self._wanted_for = self.used_at = 0.0
         self._keep_pool_for = IDLE_SECONDS
         self._budget = Budget()
-        self._charged = 0
         self._for_short_masks: Session | None = None
         self._lengthening = threading.Lock()
         process.watch(self)
         # One that is too large for a second session could never get a pool later.
-        has_turn = len(shared().pooled) < _IDLE_POOLS or not machine.can_spare(graph.weight_bytes)
-        pooled = threads > 1 and graph.weight_bytes >= _POOL_WORTHY_BYTES and has_turn
+        may_keep_pool = len(shared().pooled) < _IDLE_POOLS or not machine.can_spare(graph.weight_bytes)
+        pooled = threads > 1 and graph.weight_bytes >= _POOL_WORTHY_BYTES and may_keep_pool
         options = ort.SessionOptions()
         if save_to is not None:
             options.optimized_model_filepath = str(save_to)
@@ -109,22 +111,26 @@ class Sessions:
 
     def _keep(self, sessions: dict[bool, Session]) -> None:
         """Use these from now on. Another is freed when its last run ends."""
-        self.by_pool = sessions
+        self.by_threading = sessions
         for session in sessions.values():
             self.either, self.at_once = session, session.at_once
             break
-        if True in sessions:
+        if POOLED in sessions:
             shared().pooled[id(self)] = self
         else:
             shared().pooled.pop(id(self), None)
         if len(sessions) < 2:
-            self._budget.give_back(self._charged)
-            self._charged = 0
+            self._budget.give_back_optional(self._drop_second)
+
+    def _drop_second(self) -> None:
+        if len(sessions := self.by_threading) > 1 and not self._closed:
+            self._keep({POOLED: sessions[POOLED]})
+            machine.return_free_memory()
 
     def note_wanted(self, pooled: bool, seconds: float, budget: Budget | None) -> None:
         self._budget = budget or self._budget
         self._wanted_for += seconds
-        if self._wanted_for > _PATIENCE:
+        if self._wanted_for > _WANTED_SECONDS:
             self._wanted_for = 0.0
             self._build_in_background(pooled, keep_other=True)
 
@@ -142,41 +148,40 @@ class Sessions:
     def _add(self, pooled: bool, keep_other: bool, building: threading.Lock) -> None:
         nbytes, budget = self._graph.weight_bytes, self._budget
         try:
-            if pooled in self.by_pool:
+            if pooled in self.by_threading:
                 return
-            if keep_other:
-                # With no room for both, a lone caller's speed counts for more.
-                keep_other = budget.try_take(nbytes)
-                self._charged = nbytes * keep_other
-                if not (keep_other or pooled):
-                    return
+            # With no room for both, a lone caller's speed counts for more.
+            if keep_other and not (pooled or budget.has_room(nbytes)):
+                return
             session = self._build(pooled, self._source(), ort.SessionOptions(), self._graph._settings)
-            self._keep((self.by_pool if keep_other else {}) | {pooled: session})
-            self.upkeep.check_in(0.0)
+            self._keep((self.by_threading if keep_other else {}) | {pooled: session})
+            del session
+            if keep_other and not budget.try_take_optional(nbytes, self._drop_second):
+                self._drop_second()
+            self.upkeep.tick_in(0.0)
             machine.return_free_memory()
         except (AionnError, OSError) as error:
             # The first session goes on serving. A shortage may pass, but an overwritten file stays so.
             self._may_build = not isinstance(error, BadStateError | BadDataError)
-            self._keep(self.by_pool)
         finally:
             building.release()
 
     def _release_memory(self) -> None:
         with contextlib.suppress(WorkCancelledError), process.native_call():
-            for session in filter(None, (*self.by_pool.values(), self._for_short_masks)):
+            for session in filter(None, (*self.by_threading.values(), self._for_short_masks)):
                 shrink(session.native)
         machine.return_free_memory()
 
     def _release_pool(self) -> bool:
         """Give up the thread pool, if enough others have one and this is idle. True if it may do so later."""
-        if True not in self.by_pool or len(shared().pooled) <= _IDLE_POOLS:
+        if POOLED not in self.by_threading or len(shared().pooled) <= _IDLE_POOLS:
             return False
         if perf_counter() - self.used_at < self._keep_pool_for:
             return True
-        if False not in self.by_pool:
-            self._build_in_background(False, keep_other=False)
+        if SINGLE not in self.by_threading:
+            self._build_in_background(SINGLE, keep_other=False)
             return self._may_build and machine.can_spare(self._graph.weight_bytes)
-        self._keep({False: self.by_pool[False]})
+        self._keep({SINGLE: self.by_threading[SINGLE]})
         self._keep_pool_for = min(2 * self._keep_pool_for, _LONGEST_KEEP)
         machine.return_free_memory()
         return False

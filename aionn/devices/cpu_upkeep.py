@@ -77,9 +77,9 @@ class Upkeep:
         # It at most doubles, so a length is usual only after several runs.
         self._usual = max(_SHORTEST_USUAL, min(seconds, 2 * usual), usual * 7 / 8)
         if self._timer is None or self._peak == seconds:
-            self.check_in(_TICK_SECONDS)
+            self.tick_in(_TICK_SECONDS)
 
-    def check_in(self, seconds: float) -> None:
+    def tick_in(self, seconds: float) -> None:
         clock = shared().clock
         # With no thread to be had, the next run tries again.
         with self._lock, contextlib.suppress(RuntimeError):
@@ -91,7 +91,7 @@ class Upkeep:
 
     def close(self) -> None:
         self._closed = True
-        self.check_in(0.0)
+        self.tick_in(0.0)
         with self._ticking:
             del self._release, self._on_idle
         shared().clock.close()
@@ -110,6 +110,6 @@ class Upkeep:
                 if needed_at == self._needed_at and not (self.is_outsized and self._tries > 0):
                     self._peak, self.is_outsized = 0.0, False
             if self._peak:
-                self.check_in(_TICK_SECONDS)
+                self.tick_in(_TICK_SECONDS)
             elif self._on_idle():
-                self.check_in(IDLE_SECONDS / 5)
+                self.tick_in(IDLE_SECONDS / 5)

@@ -38,6 +38,10 @@ def _missed_deadline(error: Expired, call: Call, graph: Graph, computed: float) 
     allowed, fastest = max(call.allowed, 0.0), call.profile.fastest
     known = graph.fixed_cost and fastest < math.inf
     persistent = fastest > allowed if known else computed >= _BUSY_SHARE * allowed
+    if notes := getattr(error, "__notes__", None):  # Its run was written off.
+        stuck = MissedDeadlineError(f"{graph.name} missed its deadline of {allowed:.4g} s.")
+        stuck.__notes__ = notes
+        return stuck
     if isinstance(error, TooLate):
         what = f"was refused, as it would miss its deadline of {allowed:.4g} s: {error}"
     else:

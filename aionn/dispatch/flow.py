@@ -294,6 +294,8 @@ def _wait_for_load(model: LoadedModel, call: Call) -> None:
 
 
 def _after_load(model: LoadedModel, call: Call, loading: Signal[None]) -> None:
+    if not loading.done:
+        model.loader.note_late()
     if call.stop_reason is None and loading.error is not None:
         raise log.as_internal_error(loading.error, call.variables)._again()
     if call.dependencies is not None:

@@ -17,11 +17,11 @@ from aionn.execution.context import StepContext
 from aionn.execution.options import Options
 from aionn.execution.runtime import OpenDevice, Runtime
 from aionn.execution.stats import CallStats
-from aionn.execution.stuck import why_stuck
+from aionn.execution.stuck import stuck_runs, unblock, why_stuck
 from aionn.inputs.samples import valid_looking_inputs
 from aionn.telemetry import log
 from aionn.types.codes import Priority
-from aionn.types.errors import ResourceExhaustedError
+from aionn.types.errors import BadDataError, ResourceExhaustedError
 from aionn.types.usage import Health
 
 _CHECK_SECONDS = (0.05, 1.0)
@@ -31,15 +31,17 @@ _LONGEST_REST = 64
 def unhealthy_devices(model: LoadedModel) -> Iterator[OpenDevice]:
     """Those of its plan that are stuck, or that keep failing on it."""
     programs = model.deployment.programs
-    for device, share in programs.shares.copy().items():
-        if device.pool.stuck and why_stuck(model.runtime, device, share):
+    for device in programs.shares.copy():
+        if device.pool.stuck and why_stuck(model.runtime, device, programs.history):
             yield device
     yield from (breaker.device for breaker in programs.open_breakers())
 
 
 def is_blocked(model: LoadedModel) -> bool:
-    """Whether it cannot do without a device that is unhealthy."""
-    return any(not model.may_fall_back or model.runtime.is_host(each) for each in unhealthy_devices(model))
+    """Whether it cannot do without a device that is unhealthy, or cannot be loaded."""
+    return model.loader.problem is not None or any(
+        not model.may_fall_back or model.runtime.is_host(each) for each in unhealthy_devices(model)
+    )
 
 
 class HealthMonitor:
@@ -55,13 +57,20 @@ class HealthMonitor:
         runtime.watchdog.on_trouble.append(lambda: self._check_in(0.0))
 
     def report(self) -> dict[str, Health]:
-        runtime, health = self._runtime, {}
-        breakers = [(m, b) for m in models_of(runtime) for b in m.deployment.programs.open_breakers()]
+        runtime, models, health = self._runtime, models_of(self._runtime), {}
+        breakers = [(m, b) for m in models for b in m.deployment.programs.open_breakers()]
         for device in runtime.open_devices():
             reasons = [
                 f"it keeps failing on {model.graph.name}: {breaker.reason}"
                 for model, breaker in breakers
                 if breaker.device is device
+            ]
+            reasons += [
+                f"it cannot load {model.graph.name}: {problem}"
+                for model in models
+                if (problem := model.loader.problem)
+                and device in model.loader.devices
+                and not runtime.is_host(device)
             ]
             if not device.driver.alive:
                 reasons.insert(0, "it has died, and the next call starts it again if that is possible")
@@ -79,7 +88,7 @@ class HealthMonitor:
         """
         rest, now, found = max(self._runtime.rest_seconds, _CHECK_SECONDS[0]), perf_counter(), False
         for model in models:
-            is_affected = any(unhealthy_devices(model))
+            is_affected = model.loader.problem is not None or any(unhealthy_devices(model))
             found |= is_affected
             with self._lock:
                 if not is_affected:
@@ -117,20 +126,35 @@ def _start_probe(model: LoadedModel) -> None:
     context = StepContext(Options(None, Priority.LOW, None), CallStats(), Context(), perf_counter())
     context.is_probe = True
     done: Signal[None] = Signal()
-    # Register before reading `deployment`. An unload swaps that before it reads these: one sees the other.
-    model.add_background_job(context, done)
-    Fiber(_probe(model, model.deployment, context)).when_done(done.settle)
+    # Loading comes first, because an unload that is ahead of it waits for background jobs.
+    loading = model.loader.load()
+
+    def begin() -> None:
+        # Register before reading `deployment`. An unload swaps that before it reads the jobs.
+        model.add_background_job(context, done)
+        Fiber(_probe(model, model.deployment, context)).when_done(done.settle)
+
+    loading.when_done(begin)
 
 
 async def _probe(model: LoadedModel, deployment: Deployment, context: StepContext) -> None:
     """One run on made-up inputs, with no fallback. Each step that succeeds clears its device."""
-    runtime = model.runtime
-    # A Python op may have effects, and a model that has killed a process would kill it again.
-    if deployment.runner is None or deployment.has_python_ops or deployment.programs.quarantine.entered:
+    runtime, programs = model.runtime, deployment.programs
+    if deployment.runner is None or model.refusal is not None:
         return
-    inputs = await context.offload(runtime.background, lambda: valid_looking_inputs(model.graph.inputs))
+    # A Python op may have effects, and a model that has killed a process would kill it again.
+    if deployment.has_python_ops or programs.quarantine.entered:
+        programs.history.needs_calls_to_probe = True
+        return
     timer = runtime.clock.call_at(perf_counter() + runtime.watchdog.stuck_seconds, context.expire)
     try:
+        inputs = await context.offload(runtime.background, lambda: valid_looking_inputs(model.graph.inputs))
         await deployment.runner.plan.run(context, inputs, {})
+    except BadDataError:
+        # Only real inputs can tell, and none come while it is not ready. So it gets another chance.
+        for breaker in programs.open_breakers():
+            breaker.succeeded()
+        for device in programs.shares.copy():
+            unblock(stuck_runs(runtime, device, programs.history))
     finally:
         runtime.clock.cancel(timer)

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
 from aionn.batching.verifier import BatchVerifier
 from aionn.concurrency.signals import Fiber, Once, Signal, ended, first_of
 from aionn.dispatch.deployment import Deployment
-from aionn.execution.call import LOADING, Call
+from aionn.execution.call import AT_FENCE, LOADING, Call
 from aionn.execution.context import StepContext
+from aionn.execution.history import History
 from aionn.execution.profiles import Profiles
 from aionn.execution.programs import ProgramSet
 from aionn.execution.runtime import FORKED, OpenDevice, Runtime
+from aionn.execution.stuck import stuck_runs, unblock
 from aionn.graph import Graph
 from aionn.inputs import ColumnMatcher
 from aionn.planning import Plan
@@ -33,13 +36,14 @@ class ModelLoader(Protocol):
     """What gives a model its deployment, and takes it away. `loading/loader.py` has it."""
 
     is_loaded: bool
-
-    @property
-    def is_broken(self) -> bool: ...
+    problem: str | None
+    devices: Sequence[OpenDevice]
 
     def load(self) -> Signal[None]: ...
 
     def unload(self, why: str) -> Signal[None]: ...
+
+    def note_late(self) -> None: ...
 
     def stop(self, why: str) -> None: ...
 
@@ -64,7 +68,7 @@ class LoadedModel:
     ) -> None:
         self.runtime, self.graph, self.matcher = runtime, graph, matcher
         self.explicit, self.may_fall_back = explicit, may_fall_back
-        self.deployment = Deployment(Plan(steps=()), ProgramSet(runtime), {})
+        self.deployment = Deployment(Plan(steps=()), ProgramSet(runtime, History()), {})
         self.verifier: BatchVerifier | None = None
         self.pins: weakref.WeakSet[object] = weakref.WeakSet()
         self.lease_dropped: Signal[None] = Signal()
@@ -80,6 +84,15 @@ class LoadedModel:
     @property
     def is_idle(self) -> bool:
         return not (self.calls or self.background_jobs or self.pins)
+
+    @property
+    def only_waits_for_stages(self) -> bool:
+        """Whether its calls all wait for other calls, which may need its room to load their model."""
+        is_waiting = (
+            c.dependencies and c.state is AT_FENCE and c.dependencies.waits_for(Call)
+            for c in self.calls.copy()
+        )
+        return not (self.background_jobs or self.pins) and all(is_waiting)
 
     def add_background_job(self, context: StepContext, done: Signal[Any]) -> None:
         """Before it starts, so that closing the model stops it and waits for it."""
@@ -146,9 +159,12 @@ class LoadedModel:
     async def _close(self, why: str) -> None:
         background = self.runtime.background
         await background.call(lambda: self.stop(why))
+        self.runtime.clock.catch_up()
         await ended(*self.calls.copy(), *self.background_jobs.copy().values())
         await self.loader.unload(why)
         self.measured.settle(())
+        for host in (self.runtime.cpu, self.runtime.reference):
+            unblock(stuck_runs(self.runtime, host, self.deployment.programs.history))
         await background.call(self.graph.close)
         await self.runtime.logs_sent()
         self.runtime.unregister(self)

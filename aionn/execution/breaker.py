@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from time import perf_counter
 
 from aionn.execution.runtime import OpenDevice, Runtime
@@ -49,8 +50,13 @@ class CircuitBreaker:
             self._runtime.watchdog.report_trouble()
 
     def was_stopped(self, seconds: float, usual: float) -> None:
-        """A deadline or a cancellation ended a run after `seconds`."""
-        if seconds > _OVERRUN_FACTOR * usual:
+        """A deadline or a cancellation ended a run after `seconds`. `usual` is infinite if it is unknown."""
+        if usual == math.inf:
+            self._overrun += seconds
+            if self._overrun > self._runtime.watchdog.stuck_seconds:
+                self._failures = max(self._failures, _FAILURES_TO_REST - 1)
+                self.failed(f"its runs have taken {self._overrun:.3g} s, and none has ended in time")
+        elif seconds > _OVERRUN_FACTOR * usual:
             self._overrun += seconds
             if self._overrun > _OVERRUN_SECONDS:
                 self._overrun = 0.0

@@ -5,19 +5,22 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from aionn.concurrency.loops import TaskStarter
+from aionn.concurrency.signals import Signal
 from aionn.devices.contract import Program, RunContext
 from aionn.execution.context import StepContext, Values
 from aionn.execution.output_checks import read_only
 from aionn.execution.runner import StepIO
-from aionn.execution.runtime import OpenDevice
+from aionn.execution.runtime import OpenDevice, Runtime
+from aionn.execution.stuck import StuckGate, unblock
 from aionn.inputs import read_value
-from aionn.scheduling.watchdog import Watchdog
+from aionn.scheduling.queue import Share
 from aionn.types.codes import ResultCode
 from aionn.types.errors import AionnError, BadDataError, OpFailedError, as_aionn_error
 
@@ -75,27 +78,36 @@ class CustomNode(Program):
 class AsyncOpRunner:
     """Attempts an async op. No worker is held while it waits."""
 
+    runtime: Runtime
     device: OpenDevice
     node: CustomNode
     home: TaskStarter
     index: int
-    watchdog: Watchdog
+    share: Share
+    gate: StuckGate
     sizer: None = None
 
     async def attempt(self, context: StepContext, io: StepIO) -> Values:
         context.raise_if_stopped()
+        stuck = self.gate.enter(is_probe=False) if self.device.pool.stuck else []
         inputs = await context.staged(self.device.pool, io.inputs)
         began = perf_counter()
         code = ResultCode.NO_ERROR
         task = self.home.start(lambda: self.node.invoke(inputs), context.variables, context.stopped)
 
-        def expect_end() -> None:
-            """The task may swallow its cancellation, or its loop may be blocked."""
-            self.watchdog.watch(task, lambda: task.settle(error=context.stopped.error))
+        outcome: Signal[Any] = Signal()
+        task.when_done(lambda: outcome.follow(task))
 
-        context.stopped.when_done(expect_end)
+        def write_off() -> None:
+            """The task has swallowed its cancellation, or its loop is blocked."""
+            self.device.pool.add_stuck_task(self.share, task)
+            self.runtime.watchdog.report_trouble()
+            outcome.settle(error=context.stopped.error)
+
+        context.stopped.when_done(expect_end := partial(self.runtime.watchdog.watch, outcome, write_off))
         try:
-            returned = await task
+            returned = await outcome
+            unblock(stuck)
             return await context.offload(self.device.pool, lambda: self.node.results(returned))
         except Exception as failure:
             error = as_aionn_error(context.stopped.error or failure, self.node.what)

@@ -44,6 +44,9 @@ class Dependencies:
                 break
         return bool(self._pending)
 
+    def waits_for(self, kind: type) -> bool:
+        return any(isinstance(signal, kind) for signal in self._pending.copy())
+
     def when_ready(self, callback: Callback) -> None:
         """Call it once: when those that were pending have signalled, when one fails, or on `end_wait`."""
         watches = self._pending.copy()

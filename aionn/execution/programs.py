@@ -4,31 +4,36 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from aionn.concurrency import machine
 from aionn.concurrency.signals import Signal, after_all, ended
 from aionn.devices.contract import Program
 from aionn.execution.breaker import CircuitBreaker
 from aionn.execution.fallback import Deferred, Runnable
+from aionn.execution.history import History
 from aionn.execution.quarantine import Quarantine
 from aionn.execution.runtime import OpenDevice, Runtime
 from aionn.scheduling.pool import WorkerPool
-from aionn.scheduling.queue import Share
+from aionn.scheduling.queue import Job, Share
+from aionn.scheduling.write_off import expect_end
+from aionn.types.errors import WorkCancelledError
 
 
 class ProgramSet:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, history: History) -> None:
+        self.history = history
         self.programs: list[Program] = []
-        self.shares: dict[OpenDevice, Share] = defaultdict(Share)
+        self.shares: dict[OpenDevice, Share] = defaultdict(lambda: Share(history))
         self.quarantine = Quarantine(runtime)
         self._runtime = runtime
         self._charged: list[int] = []
         self._breakers: list[CircuitBreaker] = []
-        self._preparing: set[Signal[Runnable]] = set()
+        self._preparing: set[Job[Runnable]] = set()
 
-    def new_breaker(self, device: OpenDevice) -> CircuitBreaker:
-        self._breakers.append(breaker := CircuitBreaker(self._runtime, device))
+    def breaker(self, device: OpenDevice, step: Hashable) -> CircuitBreaker:
+        breaker = self.history.breakers.setdefault(step, CircuitBreaker(self._runtime, device))
+        self._breakers.append(breaker)
         return breaker
 
     def open_breakers(self) -> list[CircuitBreaker]:
@@ -56,7 +61,6 @@ class ProgramSet:
 
     def close(self) -> None:
         """Blocks."""
-        self._breakers.clear()
         while self._charged:
             self._runtime.budget.give_back(self._charged.pop())
         # A program must not close under a run that was written off, so the last of those to return does it.
@@ -69,7 +73,14 @@ class ProgramSet:
 
     async def retire(self) -> None:
         """Close it, when no call uses it any more."""
-        await ended(*self._preparing.copy())
+        for job in (preparing := self._preparing.copy()):
+            expect_end(
+                self._runtime.background,
+                job,
+                WorkCancelledError("its model was unloaded"),
+                lambda _late: self.close(),
+            )
+        await ended(*preparing)
         await self._runtime.close_in_background(self.close)
 
     def _close_programs(self) -> None:

@@ -18,7 +18,7 @@ from aionn.execution.options import Scratch
 from aionn.execution.output_checks import check_shape, checked_results, read_only
 from aionn.execution.runtime import OpenDevice, Runtime
 from aionn.execution.sizing import Sizer, trimmed
-from aionn.execution.stuck import StuckGate
+from aionn.execution.stuck import StuckGate, unblock
 from aionn.graph import Graph
 from aionn.graph.footprint import Footprint
 from aionn.memory.tensor import DeviceTensor, DeviceValue
@@ -42,6 +42,7 @@ class StepIO:
     expected: Mapping[str, Shape] = field(default_factory=dict)
     sizes: dict[str, int] = field(default_factory=dict)
     failed_after: float = 0.0
+    is_probe: bool = False
 
     def given_to(self, device: OpenDevice) -> dict[str, Any]:
         """The caller's buffers that `device` writes into by itself. The others are filled afterwards."""
@@ -96,8 +97,8 @@ class DeviceRunner:
         self._has_loop = graph is not None and graph.has_loop
         self._fixed_cost = graph is not None and graph.fixed_cost
         self._footprint = None if graph is None else Footprint(graph, self.runtime.memory_limit)
-        self._costs = Costs()
-        self.gate = StuckGate(self.runtime, self.device, self.share)
+        self.costs = Costs()
+        self.gate = StuckGate(self.runtime, self.device, self.share.owner)
 
     async def attempt(self, context: StepContext, io: StepIO) -> Values:
         preemptions = 0
@@ -121,13 +122,13 @@ class DeviceRunner:
 
     def estimate(self, elements: int) -> tuple[float, float]:
         """The seconds that a run can be counted on to take, and those that it may well take."""
-        if (measured := self._costs.measured(elements)) is None:
+        if (measured := self.costs.measured(elements)) is None:
             return 0.0, math.inf
         least, usual = measured
         return usual if self._fixed_cost else least, math.inf if self._has_loop else usual
 
     def _run(self, context: StepContext, io: StepIO, run: RunContext, elements: int, threads: int) -> Values:
-        stuck = self.gate.enter(is_probe=context.is_probe) if self.device.pool.stuck else ()
+        stuck = self.gate.enter(is_probe=context.is_probe or io.is_probe) if self.device.pool.stuck else None
         run.threads = context.stats.threads = 1 if context.one_thread else threads
         began = perf_counter()
         timer = None
@@ -148,8 +149,8 @@ class DeviceRunner:
                     kept.clear()  # Or a failure's traceback would hold the device's memory.
             if io.targets:
                 _check_room(results, io.targets)
-            for earlier in stuck:
-                earlier.is_excused = True
+            if stuck:
+                unblock(stuck)
             return results
         except BaseException as failure:
             if run._preempted and not context.stopped.done:
@@ -185,7 +186,7 @@ class DeviceRunner:
             counters.failed(code)
             return
         counters.succeeded(seconds)
-        self._costs.observe(elements, seconds)
+        self.costs.observe(elements, seconds)
         if stats.batch_size > 1:
             counters.batched(stats.batch_size, 1)
 

@@ -11,6 +11,7 @@ from aionn.execution.breaker import CircuitBreaker
 from aionn.execution.context import StepContext, Values
 from aionn.execution.custom import AsyncOpRunner
 from aionn.execution.fallback import DeviceSkipped, Failure, Fallback, NeedsFullFallback
+from aionn.execution.history import History
 from aionn.execution.policy import Next, Situation, decide
 from aionn.execution.runner import DeviceRunner, StepIO, count_elements
 from aionn.execution.sizing import outgrown_targets
@@ -41,7 +42,7 @@ class ComputeStep:
         self, context: StepContext, inputs: Values, targets: Mapping[str, Any], plan_inputs: Values
     ) -> Values:
         runner, sizer, io = self.runner, self.runner.sizer, StepIO(inputs, targets)
-        if (skipped := self._reason_to_skip(context, inputs)) is not None:
+        if (skipped := self._reason_to_skip(context, io)) is not None:
             return await self._fall_back(context, io, skipped, self.judge(context, io, skipped))
         if sizer is not None:
             io.expected = sizer.expected(plan_inputs)
@@ -98,20 +99,29 @@ class ComputeStep:
         runner, breaker = self.runner, self._breaker
         if breaker is None or context.is_probe or isinstance(error, DeviceSkipped | Refused):
             return
-        if context.stopped.done and isinstance(runner, DeviceRunner):
+        if not isinstance(runner, DeviceRunner):
+            return
+        if error.code is ResultCode.DEAD_OBJECT:
+            runner.runtime.watchdog.report_trouble()
+        if context.stopped.done:
             breaker.was_stopped(io.failed_after, runner.estimate(count_elements(io.inputs))[1])
         elif not context.may_fall_back and error.code in _DEVICE_FAULTS:
             breaker.failed(str(error))
 
-    def _reason_to_skip(self, context: StepContext, inputs: Values) -> DeviceSkipped | None:
-        device = self.runner.device
+    def _reason_to_skip(self, context: StepContext, io: StepIO) -> DeviceSkipped | None:
+        device, inputs = self.runner.device, io.inputs
         if not device.driver.takes_empty_tensors and any(getattr(v, "size", 1) == 0 for v in inputs.values()):
             return DeviceSkipped(f"device {device.name!r} takes no empty tensors")
         if self._breaker is None or not isinstance(runner := self.runner, DeviceRunner):
             return None
-        # Now as well as at its turn, or it would queue behind a probe that hangs.
-        if device.pool.stuck and (refusal := runner.gate.refusal(is_probe=context.is_probe)):
-            return refusal
+        # `StuckGate.enter` asks again on the worker. Without this, the call would queue behind a hung probe.
+        if device.pool.stuck:
+            history = runner.share.owner
+            io.is_probe = (
+                isinstance(history, History) and history.needs_calls_to_probe and runner.gate.take_probe()
+            )
+            if refusal := runner.gate.refusal(is_probe=context.is_probe or io.is_probe):
+                return refusal
         if context.may_fall_back and not self._breaker.may_try():
             return DeviceSkipped(f"device {device.name!r} is resting after repeated failures")
         return None

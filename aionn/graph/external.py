@@ -90,7 +90,7 @@ class WeightFiles:
                 "file itself in the folder, or a hard link to it."
             )
         try:
-            blob = pin_descriptor(_open_without_links(target), repr(str(path)))
+            blob = pin_descriptor(_open_without_links(target), path)
         except (FileNotFoundError, NotADirectoryError) as error:
             raise BadDataError(f"{subject} is missing. Put it at {str(path)!r}.") from error
         except OSError as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import os
 import stat
 import tempfile
@@ -20,6 +21,7 @@ from aionn.types.errors import BadDataError, BadStateError
 # A runtime holds the GIL while it parses bytes but not a file, so only small models stay in memory.
 MEMORY_LIMIT = 1 << 20
 _COPY_BLOCK = 1 << 20
+_METADATA = operator.attrgetter("st_mode", "st_uid", "st_gid", "st_nlink")
 _SAMPLES = 16
 _SAMPLE_BYTES = 16 << 10
 
@@ -69,16 +71,20 @@ class MemoryBlob:
 
 
 class FileBlob:
-    """Owns `descriptor`. Deleting or replacing the file does no harm, and writing to it is noticed."""
+    """Owns `descriptor`. Deleting or replacing the file does no harm, and writing to it is noticed.
 
-    def __init__(self, descriptor: int, label: str, *, is_users: bool = False) -> None:
+    `path` is where a user's file is. Nobody writes to one of our own.
+    """
+
+    def __init__(self, descriptor: int, label: str, path: Path | None = None) -> None:
         weakref.finalize(self, os.close, descriptor).atexit = False
         self._descriptor = descriptor
         self._label = label
         self._status = os.fstat(descriptor)
         self._seek_lock = threading.Lock()
         self.size = self._status.st_size
-        self._samples = self._sample() if is_users else None
+        self._path = path
+        self._samples = None if path is None else self._sample()
 
     def read(self, offset: int, length: int) -> bytes:
         data = self._read_some(offset, length)
@@ -109,19 +115,29 @@ class FileBlob:
     def check(self) -> None:
         if not self._is_unchanged(os.fstat(self._descriptor)):
             raise BadStateError(
-                f"{self._label} was overwritten after the model was loaded, so its weights are gone. "
+                f"{self._label} was overwritten or touched after the model was loaded, so its weights may be "
+                "others now. "
                 "Load the model again. To update a model in use, write a new file and rename it."
             )
 
     def _is_unchanged(self, now: os.stat_result) -> bool:
         if (now.st_size, now.st_mtime_ns) != (self.size, self._status.st_mtime_ns):
             return False
-        # A writer can put the modification time back, but not this one. A rename or a chmod changes it too.
-        if self._samples is not None and now.st_ctime_ns != self._status.st_ctime_ns:
-            if self._sample() != self._samples:
+        # A writer can put the modification time back, but not this one.
+        if self._path is not None and now.st_ctime_ns != self._status.st_ctime_ns:
+            if not self._has_other_cause(now, self._path) or self._sample() != self._samples:
                 return False
             self._status = now
         return True
+
+    def _has_other_cause(self, now: os.stat_result, path: Path) -> bool:
+        """Whether it was renamed, deleted, linked or given another mode or owner."""
+        if _METADATA(now) != _METADATA(self._status):
+            return True
+        try:
+            return not os.path.samestat(path.stat(), now)
+        except OSError:
+            return True
 
     def _sample(self) -> int:
         """A checksum of blocks from all over the file."""
@@ -161,14 +177,14 @@ def pin_file(path: Path) -> Blob:
     """Hold on to the present content of `path`. Raises OSError if it cannot be opened."""
     # Without O_NONBLOCK, opening a named pipe waits for a writer.
     flags = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
-    return pin_descriptor(os.open(path, flags), repr(str(path)))
+    return pin_descriptor(os.open(path, flags), path)
 
 
-def pin_descriptor(descriptor: int, label: str) -> Blob:
+def pin_descriptor(descriptor: int, path: Path) -> Blob:
     """Like `pin_file`, for a file that is open. It takes `descriptor` over."""
-    status = os.fstat(descriptor)
+    status, label = os.fstat(descriptor), repr(str(path))
     is_regular = stat.S_ISREG(status.st_mode)
-    blob = FileBlob(descriptor, label, is_users=is_regular and status.st_size > MEMORY_LIMIT)
+    blob = FileBlob(descriptor, label, path if is_regular and status.st_size > MEMORY_LIMIT else None)
     if not is_regular:
         raise BadDataError(f"{label} is not a regular file.")
     return MemoryBlob(blob.read(0, blob.size)) if blob.size <= MEMORY_LIMIT else blob

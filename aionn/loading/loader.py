@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from contextvars import Context
 from time import perf_counter
 from typing import Any
@@ -12,23 +13,31 @@ from typing import Any
 from aionn.batching.settings import Batching
 from aionn.batching.verifier import BatchVerifier, prove_collator
 from aionn.concurrency.signals import Fiber, Signal, ended, first_of, settled
+from aionn.dispatch.deployment import Deployment
 from aionn.dispatch.model import LoadedModel
+from aionn.execution.runtime import OpenDevice
 from aionn.loading.deploy import with_batcher
 from aionn.loading.model_pool import ModelPool
 from aionn.loading.placement import Placement
-from aionn.scheduling.write_off import end_on
+from aionn.scheduling.queue import Job
+from aionn.scheduling.write_off import end_on, free_its_worker
 from aionn.telemetry import log
-from aionn.types.errors import BadDataError, BadStateError, WorkCancelledError
+from aionn.types.errors import BadDataError, BadStateError, ResourceExhaustedError, WorkCancelledError
 
-# A runtime builds its session without the GIL. On its way there it makes many system calls, and if the proof
-# held the GIL by then, each would be followed by a wait of 5 ms.
+# The proof for batching starts this long after the load. A runtime makes many system calls before it
+# builds its session, and if the proof held the GIL by then, each would be followed by a wait of 5 ms.
 _HEAD_START_SECONDS = 0.008
+_FAILURES_TO_REPORT = 3
 
 
 class Loader:
     """Loads and unloads take turns, in the order of asking. Whoever asks for the latest one shares it.
 
     The proof for batching and the measured placement are made once, and serve every later load.
+
+    Attributes:
+        problem: Why the model cannot be loaded, if the next try is not likely to go better.
+        devices: Those that it may be placed on.
     """
 
     def __init__(
@@ -42,16 +51,15 @@ class Loader:
         self._model, self._placement, self._batching = model, placement, batching
         self._pool, self._context = pool, context
         self.is_loaded = self._is_charged = False
+        self.problem: str | None = None
+        self.devices: Sequence[OpenDevice] = placement.devices
+        self._failures = 0
+        # The job of the load in progress, until a call gives up on it.
+        self._unwatched: list[Job[Deployment]] = []
         self._stopped: Signal[None] = Signal()
         self._lock = threading.Lock()
         # Whether the latest change is a load, and its outcome.
         self._latest: tuple[bool, Signal[None]] = False, settled()
-
-    @property
-    def is_broken(self) -> bool:
-        """Whether the last load failed in a way that the next would too."""
-        is_load, outcome = self._latest
-        return is_load and isinstance(outcome.error, BadDataError | BadStateError)
 
     def load(self) -> Signal[None]:
         return self._change(True, self._load)
@@ -60,8 +68,23 @@ class Loader:
         """Calls that run on the present deployment finish first."""
         return self._change(False, lambda: self._unload(why))
 
+    def note_late(self) -> None:
+        """A call has given up on the load. That may be slow or hung. It goes on, but not in others' way."""
+        runtime = self._model.runtime
+
+        def report(job: Job[Deployment]) -> None:
+            self.problem = f"its load has taken over {runtime.watchdog.stuck_seconds:g} s, and has not ended"
+            if job.done and job.error is None:  # It has just ended, and may have cleared `problem` already.
+                self.problem = None
+            free_its_worker(runtime.loads, job)
+            runtime.watchdog.report_trouble()
+
+        with contextlib.suppress(IndexError):
+            job = self._unwatched.pop()
+            runtime.watchdog.watch(job, lambda: report(job))
+
     def stop(self, why: str) -> None:
-        """For good. Only closing the model ends a load early, so no caller can end it for the others."""
+        """End the load in progress and refuse later ones. Only closing does, so no caller can."""
         self._stopped.settle(error=WorkCancelledError(why))
 
     def _change(self, is_load: bool, work: Callable[[], Coroutine[Any, Any, None]]) -> Signal[None]:
@@ -87,22 +110,35 @@ class Loader:
             await self._pool.reserve(model, self._stopped)
             self._is_charged = True
             await self._deploy()
-            model.used_at = perf_counter()
-            self._pool.add(model)
-        except Exception:
+        except Exception as error:
+            self._note_failure(error)
             await ended(Fiber(self._free()))
+            if self._is_charged:  # So that the next load that needs room tries to free it again.
+                self._pool.add(model)
             raise
-        self.is_loaded = True
+        finally:
+            self._unwatched.clear()
+        self.is_loaded, self.problem, self._failures = True, None, 0
+        model.used_at = perf_counter()
+        self._pool.add(model)
         self._placement.start_measuring()
         devices = [step.device for step in model.deployment.plan.steps]
         fields = {"model": model.graph.name, "devices": devices, "seconds": perf_counter() - began}
         log.emit(logging.DEBUG, "model.loaded", self._context, **fields)
+
+    def _note_failure(self, error: Exception) -> None:
+        self._failures += not isinstance(error, ResourceExhaustedError | WorkCancelledError)
+        is_lasting = self._failures >= _FAILURES_TO_REPORT or isinstance(error, BadDataError | BadStateError)
+        self.problem = str(error) if is_lasting else None
+        if is_lasting:
+            self._model.runtime.watchdog.report_trouble()
 
     async def _deploy(self) -> None:
         model, batching = self._model, self._batching
         runtime, graph, doing = model.runtime, model.graph, f"preparing {model.graph.name}"
         placing = runtime.loads.call(self._placement.best_deployment, doing)
         end_on(self._stopped, runtime.loads, placing, discard=lambda late: late.programs.close())
+        self._unwatched.append(placing)
         if batching is None or model.verifier is not None:
             model.deployment = await placing
             return
@@ -133,7 +169,6 @@ class Loader:
         if not self._is_charged:
             return
         model = self._model
-        self._pool.remove(model)
         if self.is_loaded:  # The autotuner may be about to swap in another deployment.
             await ended(model.measured)
         old = await model.swap(model.deployment.emptied())
@@ -142,5 +177,6 @@ class Loader:
             context.cancel("the model was unloaded")
         await ended(*probes.values())
         await old.programs.retire()
+        self._pool.remove(model)
         self.is_loaded = self._is_charged = False
         model.runtime.budget.give_back(model.graph.weight_bytes)

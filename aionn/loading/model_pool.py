@@ -16,6 +16,8 @@ from aionn.types.errors import ResourceExhaustedError
 _POLL_SECONDS = 0.005
 # It is refused when no load has found room for this long.
 _LONGEST_WAIT = 10.0
+# While the budget is exceeded and no model is idle, this is how often one is looked for.
+_TRIM_SECONDS = 0.1
 _SHORTEST_KEEP = 0.05
 
 
@@ -25,11 +27,13 @@ class ModelPool:
         # Each loaded model, with the timer of its `keep_alive`.
         self._loaded: dict[LoadedModel, Timer | None] = {}
         self._lock = threading.Lock()
+        self._trimming = threading.Lock()
         self._last_in_line: Signal[None] = settled()
         self._found_room_at = 0.0
         self._budget.on_exceeded = lambda: Fiber(self._trim())
 
     def add(self, model: LoadedModel) -> None:
+        self.remove(model)
         with self._lock:
             self._loaded[model] = self._expiry_timer(model)
 
@@ -76,32 +80,38 @@ class ModelPool:
         )
 
     def _evict(self) -> Signal[None] | None:
-        """Unload the idle model that was used longest ago, if there is one."""
-        idle = [model for model in self._loaded.copy() if model.is_idle]
-        if not idle:
-            return None
-        return min(idle, key=lambda model: model.used_at).loader.unload("model_budget")
+        """Drop an optional copy of weights, or else unload the idle model that was used longest ago."""
+        if self._budget.has_optional:
+            return self._runtime.background.call(self._budget.drop_one_optional)
+        loaded = self._loaded.copy()
+        idle = [model for model in loaded if model.is_idle] or [m for m in loaded if m.only_waits_for_stages]
+        return min(idle, key=lambda model: model.used_at).loader.unload("model_budget") if idle else None
 
     async def _trim(self) -> None:
-        while self._budget.used > self._budget.limit and (unloading := self._evict()) is not None:
-            await unloading
+        if not self._trimming.acquire(blocking=False):
+            return
+        try:
+            while not self._budget.has_room(0) and self._runtime.refusal is None:
+                await (self._evict() or self._pause(_TRIM_SECONDS))
+        finally:
+            self._trimming.release()
 
-    def _pause(self) -> Signal[None]:
+    def _pause(self, seconds: float = _POLL_SECONDS) -> Signal[None]:
         over: Signal[None] = Signal()
-        self._runtime.clock.call_at(perf_counter() + _POLL_SECONDS, over.settle)
+        self._runtime.clock.call_at(perf_counter() + seconds, over.settle)
         return over
 
     def _expiry_timer(self, model: LoadedModel) -> Timer | None:
         if self._keep_alive is None:
             return None
         due = max(model.used_at + self._keep_alive, perf_counter() + _SHORTEST_KEEP)
-        return self._runtime.clock.call_at(due, partial(self._expire, model))
+        return self._runtime.clock.call_at(due, partial(self._expire, model), may_be_late=True)
 
     def _expire(self, model: LoadedModel) -> None:
         with self._lock:
             if model not in self._loaded or self._keep_alive is None:
                 return
-            if not model.is_idle or perf_counter() < model.used_at + self._keep_alive:
-                self._loaded[model] = self._expiry_timer(model)
-                return
-        model.loader.unload("keep_alive")
+            # Set again in any case, since the unload may fail. One that succeeds cancels it.
+            self._loaded[model] = self._expiry_timer(model)
+        if model.is_idle and perf_counter() >= model.used_at + self._keep_alive:
+            model.loader.unload("keep_alive")

@@ -19,6 +19,7 @@ from aionn.dispatch.deployment import Deployment
 from aionn.dispatch.model import LoadedModel
 from aionn.execution.bindings import Bindings
 from aionn.execution.context import Values
+from aionn.execution.programs import ProgramSet
 from aionn.execution.runtime import OpenDevice
 from aionn.execution.stuck import DeviceStuck, why_stuck
 from aionn.graph import ModelSource
@@ -54,7 +55,7 @@ class Request:
 
 
 class Placement:
-    """Making it, `best_deployment` and `deploy` block."""
+    """Makes the deployments of one model. The constructor, `best_deployment` and `deploy` block."""
 
     def __init__(
         self, model: LoadedModel, request: Request, opened: list[OpenDevice], context: contextvars.Context
@@ -64,10 +65,10 @@ class Placement:
         self._cache = None if request.cache_dir is None else Cache(request.cache_dir)
         self._samples = _read_samples(model, request.samples)
         if not request.explicit:
-            # One that calls itself slower than Python does, as a software GPU does, runs only on request.
+            # A device that declares itself slower than `reference`, such as a software GPU, must be named.
             slowest = runtime.reference.driver.speed or 0.0
             opened = [d for d in opened if not runtime.is_host(d) and (d.driver.speed or 1.0) > slowest]
-        self._opened = opened
+        self.devices = opened
         # Every load of the model gets these, whatever is registered later.
         self._ops = runtime.custom_ops.copy()
         self._speeds: Speeds = {}
@@ -83,7 +84,7 @@ class Placement:
         if record is not None:
             self._speeds = record["speeds"]
         try:
-            for device in self._opened if self._request.fallback else ():
+            for device in self.devices if self._request.fallback else ():
                 if not self._runtime.is_host(device) and (reason := why_stuck(self._runtime, device)):
                     raise DeviceStuck(f"device {device.name!r} is stuck: {reason}")
             deployment = self.deploy(self._speeds)
@@ -97,11 +98,11 @@ class Placement:
     def deploy(self, speeds: Speeds) -> Deployment:
         builder = self._new_builder(speeds)
         # The CPU first, because a tie goes to the earliest.
-        ranked = [(d, 0) for d in sorted(self._opened, key=lambda device: device is not self._runtime.cpu)]
+        ranked = [(d, 0) for d in sorted(self.devices, key=lambda device: device is not self._runtime.cpu)]
         if not self._request.explicit:
             ranked = [*builder.hosts(), *ranked]
         elif self._request.fallback:
-            ranked += [entry for entry in builder.hosts(rank=1) if entry[0] not in self._opened]
+            ranked += [entry for entry in builder.hosts(rank=1) if entry[0] not in self.devices]
         return deploy(self._model, builder, ranked)
 
     def start_measuring(self) -> None:
@@ -124,23 +125,24 @@ class Placement:
         return results
 
     def _new_builder(self, speeds: Speeds) -> PlanBuilder:
-        builder = PlanBuilder(self._runtime, self._model.graph.name, self._cache, speeds, self._ops)
-        builder.quarantine.entered = self._model.deployment.programs.quarantine.entered
-        return builder
+        earlier = self._model.deployment.programs
+        programs = ProgramSet(self._runtime, earlier.history)
+        programs.quarantine.entered = earlier.quarantine.entered
+        return PlanBuilder(self._runtime, self._model.graph.name, self._cache, speeds, self._ops, programs)
 
     def _on_hosts_instead(self, failure: Exception) -> Deployment:
         runtime, name = self._runtime, self._model.graph.name
         error = as_aionn_error(failure, f"preparing {name}")
-        if not self._request.fallback or all(map(runtime.is_host, self._opened)):
+        if not self._request.fallback or all(map(runtime.is_host, self.devices)):
             raise error from error.__cause__
         self._unmeasured = []
         builder = self._new_builder({})
         quarantine = builder.quarantine
         quarantine.entered |= error.code is ResultCode.DEAD_OBJECT and any(
-            d.driver.remote for d in self._opened
+            d.driver.remote for d in self.devices
         )
         deployment = deploy(self._model, builder, builder.hosts(quarantined=quarantine.entered))
-        for device in self._opened:
+        for device in self.devices:
             device.pool.counters.fallbacks += not runtime.is_host(device)
         log.emit(
             logging.WARNING, "fallback", self._context, model=name, code=error.code.name, reason=str(error)
@@ -151,7 +153,7 @@ class Placement:
 
     def _key(self, cache: Cache) -> str:
         runtime, request = self._runtime, self._request
-        drivers = [(d.name, d.driver.version or d.driver.description) for d in (runtime.cpu, *self._opened)]
+        drivers = [(d.name, d.driver.version or d.driver.description) for d in (runtime.cpu, *self.devices)]
         shapes = [
             {name: np.shape(v) if isinstance(v, np.ndarray) else None for name, v in sample.items()}
             for sample in self._samples or ()

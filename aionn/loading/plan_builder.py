@@ -21,6 +21,7 @@ from aionn.execution.runner import DeviceRunner
 from aionn.execution.runtime import CustomOp, OpenDevice, Runtime
 from aionn.execution.sizing import Sizer
 from aionn.execution.steps import ComputeStep
+from aionn.execution.stuck import StuckGate
 from aionn.execution.untyped import UntypedStep, is_untyped
 from aionn.graph import Graph
 from aionn.graph.nesting import nodes_within
@@ -59,9 +60,9 @@ class PlanBuilder:
     _cache: Cache | None
     _speeds: Mapping[str, float]
     ops: Mapping[tuple[str, str], CustomOp]
+    programs: ProgramSet
 
     def __post_init__(self) -> None:
-        self.programs = ProgramSet(self.runtime)
         self.quarantine = self.programs.quarantine
 
     def hosts(self, rank: int = 0, *, quarantined: bool = False) -> Ranked:
@@ -259,22 +260,25 @@ class _StepBuilder:
         )
         self._left_on_cpu[index] = tuple(program.left_on_cpu)
         share = builder.programs.shares[device]
+        key = device.name, tuple(graph.inputs), tuple(graph.outputs)
         runner = DeviceRunner(runtime, device, program, index, share, graph, sizer, staying)
         if builder.is_host(device):
             return ComputeStep(runner, self._whole_model)
+        runner.costs = builder.programs.history.costs[key]
         return ComputeStep(
-            runner, self._whole_model, builder.fallback(graph), builder.programs.new_breaker(device)
+            runner, self._whole_model, builder.fallback(graph), builder.programs.breaker(device, key)
         )
 
     def _custom(self, index: int, step: Step) -> ComputeStep:
         node = self._analysis.nodes[step._indices[0]]
         op, reference = self._builder.ops[node.domain, node.op_type], self._runtime.reference
         program = CustomNode(op.function, node, self._analysis)
-        if op.home is not None:
-            return ComputeStep(
-                AsyncOpRunner(reference, program, op.home, index, self._runtime.watchdog), False
-            )
         share = self._builder.programs.shares[reference]
+        if op.home is not None:
+            gate = StuckGate(self._runtime, reference, share.owner)
+            return ComputeStep(
+                AsyncOpRunner(self._runtime, reference, program, op.home, index, share, gate), False
+            )
         return ComputeStep(DeviceRunner(self._runtime, reference, program, index, share), False)
 
     def _interpreted(self, index: int, step: Step) -> tuple[Step, StepRunner]:

@@ -15,10 +15,15 @@ class Budget:
         self.used = 0
         self.on_exceeded: Callable[[], object] = lambda: None
         self._lock = threading.Lock()
+        # The bytes of each optional copy, by the function that drops it.
+        self._optional: dict[Callable[[], None], int] = {}
+
+    def has_room(self, nbytes: int) -> bool:
+        return self.used + nbytes <= self.limit
 
     def try_take(self, nbytes: int) -> bool:
         with self._lock:
-            if fits := self.used + nbytes <= self.limit:
+            if fits := self.has_room(nbytes):
                 self.used += nbytes
         return fits
 
@@ -32,3 +37,22 @@ class Budget:
     def give_back(self, nbytes: int) -> None:
         with self._lock:
             self.used -= nbytes
+
+    def try_take_optional(self, nbytes: int, drop: Callable[[], None]) -> bool:
+        """For a copy that only adds speed. If room is needed, `drop` is called. It may block."""
+        if fits := self.try_take(nbytes):
+            self._optional[drop] = nbytes
+        return fits
+
+    def give_back_optional(self, drop: Callable[[], None]) -> None:
+        self.give_back(self._optional.pop(drop, 0))
+
+    @property
+    def has_optional(self) -> bool:
+        return bool(self._optional)
+
+    def drop_one_optional(self) -> None:
+        """Blocks."""
+        for drop in list(self._optional)[:1]:
+            drop()
+            self.give_back_optional(drop)

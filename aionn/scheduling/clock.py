@@ -30,10 +30,14 @@ class Clock:
         self._thread: threading.Thread | None = None
         self._closed = False
 
-    def call_at(self, when: float, callback: Callable[[], object]) -> Timer:
+    def call_at(self, when: float, callback: Callable[[], object], *, may_be_late: bool = False) -> Timer:
+        """With no thread to be had it raises, or if it `may_be_late`, waits for one that starts later."""
         with self._lock:
-            if self._thread is None:
-                self._thread = start_thread("aionn-clock", self._serve)
+            try:
+                self._start()
+            except RuntimeError:
+                if not may_be_late:
+                    raise
             if len(self._heap) > 2 * len(self._callbacks) + 256:
                 self._heap = [entry for entry in self._heap if entry[1] in self._callbacks]
                 heapq.heapify(self._heap)
@@ -44,6 +48,12 @@ class Clock:
                 self._wakes_at = when
                 self._changed.notify()
         return timer
+
+    def catch_up(self) -> None:
+        """Start the thread for timers that were set while none could be had."""
+        with self._lock:
+            if self._callbacks:
+                self._start()
 
     def cancel(self, timer: Timer) -> None:
         self._callbacks.pop(timer, None)
@@ -59,6 +69,10 @@ class Clock:
         # The callback that is running, or another thread, may add a timer meanwhile.
         while thread is not None and thread.is_alive() and not self._callbacks:
             thread.join(0.01)
+
+    def _start(self) -> None:
+        if self._thread is None:
+            self._thread = start_thread("aionn-clock", self._serve)
 
     def _serve(self) -> None:
         outbox.this_thread.must_queue = True

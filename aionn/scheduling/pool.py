@@ -72,12 +72,12 @@ class StuckJob:
 
     Attributes:
         returned: Settles with its outcome, if it ever has one.
-        is_excused: Its device has succeeded in a probe since.
+        blocks_device: False once a probe has succeeded there.
     """
 
     returned: Signal[Any]
     since: float
-    is_excused: bool = False
+    blocks_device: bool = True
 
 
 class _ThisThread(threading.local):
@@ -139,7 +139,7 @@ class WorkerPool:
 
     @property
     def is_exhausted(self) -> bool:
-        return len(self.stuck) >= 2 * self.workers + _SPARE_THREADS
+        return sum(job.worker is not None for job in self.stuck.copy()) >= 2 * self.workers + _SPARE_THREADS
 
     def check_room(self) -> None:
         # Jobs that a free worker is about to take are not pending.
@@ -205,7 +205,7 @@ class WorkerPool:
         That thread goes on holding the job's inputs, and becomes a worker again if the job ever returns.
         """
         with self._lock:
-            if job.worker is None or job in self.stuck:
+            if job.worker is None:
                 return False
             self.stuck[job] = StuckJob(returned, perf_counter())
             self.running.pop(job, None)
@@ -213,6 +213,12 @@ class WorkerPool:
                 if self.queue.size:
                     self._call_worker()
         return True
+
+    def add_stuck_task(self, share: Share, task: Signal[Any]) -> None:
+        """List work that was written off, but runs on an event loop and holds no worker."""
+        stand_in: Job[None] = Job(lambda _threads: None, share=share)
+        self.stuck[stand_in] = StuckJob(task, perf_counter())
+        task.when_done(lambda: self.stuck.pop(stand_in))
 
     def close(self) -> None:
         """Let the workers end as soon as the queue is empty. A later job still runs."""

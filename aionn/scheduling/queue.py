@@ -26,8 +26,9 @@ _serial = itertools.count()
 
 @dataclass(eq=False, slots=True)
 class Share:
-    """One model's use of one device."""
+    """One model's use of one device. `owner` stands for that model."""
 
+    owner: object = None
     served: float = 0.0
     queued: int = 0
     preemptions: int = 0

@@ -1,8 +1,7 @@
-"""`Watchdog`: an end to every wait for work that was told to stop."""
+"""`Watchdog`: the timer that limits the wait for work that was told to stop."""
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import perf_counter
@@ -10,7 +9,6 @@ from typing import Any
 
 from aionn.concurrency.signals import Signal
 from aionn.scheduling.clock import Clock
-from aionn.types.errors import ResourceExhaustedError
 
 
 @dataclass(frozen=True)
@@ -23,11 +21,9 @@ class Watchdog:
 
     def watch(self, work: Signal[Any], give_up: Callable[[], object]) -> None:
         """Call `give_up` on the clock's thread, unless `work` ends within `stuck_seconds`."""
-        # With no thread for the clock, the work may still end by itself.
-        with contextlib.suppress(ResourceExhaustedError):
-            if not work.done:
-                timer = self.clock.call_at(perf_counter() + self.stuck_seconds, give_up)
-                work.when_done(lambda: self.clock.cancel(timer))
+        if not work.done:
+            timer = self.clock.call_at(perf_counter() + self.stuck_seconds, give_up, may_be_late=True)
+            work.when_done(lambda: self.clock.cancel(timer))
 
     def report_trouble(self) -> None:
         for listener in self.on_trouble:

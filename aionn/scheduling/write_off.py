@@ -24,6 +24,8 @@ def expect_end(
         returned: Signal[T] = Signal()
         if discard is not None:
             returned.when_done(lambda: returned.error or discard(returned.result()))
+        if job.done:  # Another watch has written it off.
+            return
         if pool.write_off(job, returned):
             own, seconds = error._again(), watchdog.stuck_seconds
             own.add_note(
@@ -50,6 +52,14 @@ def end_on(stopped: Signal[None], pool: WorkerPool, job: Job[T], discard: Callab
 
     stopped.when_done(end)
     job.when_done(lambda: stopped.unsubscribe(end))
+
+
+def free_its_worker(pool: WorkerPool, job: Job[T]) -> None:
+    """Let other jobs past one that is slow, but still wanted. Only so many, since each keeps a thread."""
+    returned: Signal[T] = Signal()
+    returned.when_done(lambda: job.follow(returned))
+    if job not in pool.stuck and len(pool.stuck) < 2 * pool.workers:
+        pool.write_off(job, returned)
 
 
 async def drain(pool: WorkerPool, error: AionnError) -> None:

@@ -11,7 +11,7 @@ from time import perf_counter
 import anyio.lowlevel
 from starlette.types import Receive, Scope, Send
 
-from aionn import AionnError
+from aionn import AionnError, BadDataError
 from aionn.serve.admission import Load, Ticket
 from aionn.serve.body import Body, body_too_large, inflate, read_length, receive_rest
 from aionn.serve.catalogue import Catalogue
@@ -107,6 +107,10 @@ class Inference:
             allowed = min(request.timeout or math.inf, self._timeout)
             timeout = None if allowed == math.inf else allowed - (perf_counter() - began)
             values = await model.run(request.inputs, timeout=timeout, priority=request.priority)
+        except BadDataError as error:
+            if error.report is None or model.loaded or model.alive:
+                raise
+            raise HttpError(503, f"model {name!r} cannot be loaded: {error}") from error
         finally:
             served.users -= 1
             if served.unused is not None and not served.users:

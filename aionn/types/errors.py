@@ -22,6 +22,8 @@ class AionnError(Exception):
         """The same failure as a new exception, for another call to hang its own report on."""
         twin = copy.copy(self)
         twin.report = None
+        if hasattr(self, "__notes__"):
+            twin.__notes__ = self.__notes__.copy()
         twin.__cause__ = self.__cause__
         return twin
 
@@ -141,7 +143,7 @@ _SHORTAGES = {
     "file descriptors. Close some, or raise `ulimit -n`": re.compile(
         r"Too many open files|system error number 2[34]\b"
     ),
-    "threads. Raise `ulimit -u`, or the container's limit on processes": re.compile(
+    "threads. Raise the limit on processes (`ulimit -u`), or on memory for their stacks": re.compile(
         r"can't start new thread|pthread_create|Resource temporarily unavailable"
     ),
     "disk space. Free some, or set TMPDIR to a writable folder": re.compile(

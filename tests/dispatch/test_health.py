@@ -57,7 +57,7 @@ async def test_a_stuck_device_gets_no_more_work_until_its_run_returns(batch, fal
             stuck = await begin(model.run(x(1), timeout=0.3))
             await npu.started()
             queued = [await begin(each.run(x(2))) for each in (model, model, other)]
-            with pytest.raises(aionn.MissedDeadlineError):
+            with pytest.raises(aionn.MissedDeadlineError, match="may still go on"):
                 await stuck
             for call in [*queued, model.run(x(2)), other.run(x(2))]:
                 if fallback:
@@ -160,10 +160,12 @@ async def test_an_async_op_that_swallows_its_cancellation_is_written_off(engine)
         return x
 
     engine.register_op("Deaf", deaf, domain="my")
+    model = await engine.load(op_model("Deaf"))
     with pytest.raises(aionn.MissedDeadlineError):
-        await (await engine.load(op_model("Deaf"))).run(x(1), timeout=0.2)
-    assert entered.is_set()
+        await model.run(x(1), timeout=0.2)
+    assert (entered.is_set(), model.alive, engine.health()["reference"].ok) == (True, False, False)
     may_return.set()
+    await until(lambda: model.alive)
 
 
 async def test_a_python_op_that_never_returns_does_not_hold_up_the_exit():
@@ -266,6 +268,94 @@ async def test_a_fallback_at_load_shows_in_reports_and_statistics(engine):
     reports = [(await model(np.ones(1, np.float32))).report for _ in range(10)]
     assert [report.fell_back for report in reports] == [True] * 10
     assert (model.stats().fallbacks, engine.stats().devices["gpu"].fallbacks) == (10, 1)
+
+
+async def test_a_cancelled_task_learns_that_its_run_was_written_off(engine):
+    model = await engine.load(models.double(), devices=[npu := FakeDevice("npu")])
+    async with npu.hang():
+        call = await begin(model.run(x(1)))
+        await npu.started()
+        call.cancel()
+        with pytest.raises(asyncio.CancelledError, match="may still go on"):
+            await call
+
+
+async def test_a_device_that_has_never_finished_a_run_is_rested_too():
+    async with aionn.Engine(stuck_seconds=0.25, rest_seconds=60) as engine:
+        model = await engine.load(models.double(), devices=[usb := FakeDevice("usb")], fallback=True)
+        async with usb.hold():
+            while engine.health()["usb"].ok:
+                with pytest.raises(aionn.MissedDeadlineError):
+                    await model.run(x(1), timeout=0.1)
+            assert (await model.run(x(1))).report.fell_back
+
+
+async def test_an_unload_forgets_no_failure_and_a_probe_loads_the_model_again(engine):
+    gate = Gate()
+    gate.fault = RuntimeError("on fire")
+    gate.release()
+    model = await engine.load(models.double(), devices=[gate])
+    for _ in range(3):
+        with fails("OP_FAILED"):
+            await model.run(x(1))
+        await model.unload()
+    assert (model.alive, engine.health()["gate"].ok) == (False, False)
+    gate.fault = None
+    await until(lambda: model.alive)
+
+
+async def test_a_device_that_refuses_the_inputs_of_a_probe_gets_another_chance(engine):
+    npu = FakeDevice("npu", faults=[ResultCode.OP_FAILED] * 3 + [ResultCode.BAD_DATA] * 1000)
+    model = await engine.load(models.double(), devices=[npu])
+    for _ in range(3):
+        with fails("OP_FAILED"):
+            await model.run(x(1))
+    await until(lambda: model.alive)
+
+
+async def test_calls_probe_a_stuck_device_for_a_model_with_a_python_op(engine):
+    class HangsOnce(Gate):
+        def supports(self, node):
+            return node.op_type == "Neg"
+
+        def _park(self, context, gives_up):
+            if len(self.started) == 1:
+                super()._park(context, gives_up)
+
+    engine.register_op("Same", lambda x: x, domain="my")
+    source = models.parse("g (float[n] x) => (float[n] y) { h = Neg(x)  y = my.Same(h) }", domains=["my"])
+    model = await engine.load(source, devices=[gate := HangsOnce(stubborn=True), "reference"])
+    await write_off(model, gate.holds)
+    while not model.alive:
+        await asyncio.gather(model.run(x(2)), return_exceptions=True)
+    assert (await model.run(x(2)))["y"] == -2
+    gate.release()
+
+
+async def test_a_lazy_model_whose_loads_keep_failing_is_not_alive_until_one_succeeds(engine):
+    npu = FakeDevice("npu", prepare_fault=ResultCode.OP_FAILED)
+    model = await engine.load(models.double(), devices=[npu], lazy=True)
+    for _ in range(3):
+        assert model.alive
+        with fails("OP_FAILED"):
+            await model.run(x(1))
+    assert (model.alive, "cannot load" in engine.health()["npu"].reason) == (False, True)
+    npu.prepare_fault = None
+    await until(lambda: model.alive)
+
+
+async def test_lazy_loads_that_hang_show_in_health_and_block_no_other_load(engine):
+    gate = Gate(parks_prepare=True)
+    hung = [await engine.load(models.double(), devices=[gate], lazy=True) for _ in range(4)]
+    calls = [await begin(model.run(x(1))) for model in hung]
+    await gate.holds(4)
+    for call in calls:
+        call.cancel()
+    assert (await (await engine.load(models.double())).run(x(1)))["y"] == 2
+    await until(lambda: not any(model.alive for model in hung))
+    assert not engine.health()["gate"].ok
+    gate.release()
+    await until(lambda: all(model.alive and model.loaded for model in hung))
 
 
 @pytest.mark.parametrize("value", [0, -1, float("nan"), "1", True, None])

@@ -240,6 +240,61 @@ async def test_allocated_memory_and_an_open_burst_keep_a_model_loaded():
         assert await factor_of(other) == 2
 
 
+async def test_a_fenced_chain_need_not_fit_all_at_once():
+    async with aionn.Engine(model_budget=float(SIZE)) as engine:
+        first, second = await engine.load(times(2), lazy=True), await engine.load(times(3))
+        fence = aionn.Event()
+        doubled = first.execution({"x": ROW}).start_compute_with_dependencies([fence])
+        tripled = second.execution({"x": doubled.output("y")}).start_compute()
+        fence.set()
+        assert (await tripled)["y"][0, 0] == 6
+
+
+async def test_a_second_session_gives_way_before_any_model():
+    async with aionn.Engine(threads=2, model_budget=2 * SIZE) as engine:
+        busy, rows = await engine.load(times(1)), np.ones((256, WIDTH), np.float32)
+        while engine._runtime.budget.used == SIZE:
+            await asyncio.gather(*(busy(rows) for _ in range(4)))
+            await busy(rows)
+        other = await engine.load(times(2))
+        assert (loaded(busy, other), await factor_of(busy)) == ([True, True], 1)
+
+
+async def test_an_unload_that_fails_for_a_lack_of_threads_loses_no_room(monkeypatch):
+    async with aionn.Engine(model_budget=SIZE) as engine:
+        first, second = await engine.load(times(1)), await engine.load(times(2), lazy=True)
+
+        def refuse(*_arguments):
+            raise aionn.ResourceExhaustedError("no thread")
+
+        with monkeypatch.context() as patch, fails("RESOURCE_EXHAUSTED_TRANSIENT", match="no thread"):
+            patch.setattr(engine._runtime.background, "call", refuse)
+            await second(ROW)
+        assert (await factor_of(second), loaded(first, second)) == (2, [False, True])
+
+
+async def test_no_half_of_a_failed_batch_runs_after_its_callers_have_left(engine):
+    gate, rows = Gate(), [np.full((1, 32), value, np.float32) for value in range(5)]
+    model = await engine.load(models.mlp(), devices=[gate], batch=aionn.Batching(verify=False))
+    ahead = await begin(model(rows[0]))
+    await gate.holds()
+    calls = [await begin(model(row)) for row in rows[1:]]
+    gate.release(1)
+    await ahead
+    await until(lambda: gate.started == [0, 1])
+    gate.fault = aionn.BadDataError("one row is wrong")
+    gate.release(1)
+    await until(lambda: gate.started == [0, 1, 1])
+    gate.fault = None
+    for call in calls[2:]:
+        call.cancel()
+    await asyncio.wait(calls[2:])
+    gate.release()
+    await asyncio.gather(*calls[:2])
+    await model.run({"x": rows[0]})
+    assert gate.started == [0, 1, 1, 0]
+
+
 async def test_a_fallback_counts_toward_the_budget():
     async with aionn.Engine(model_budget=2 * SIZE) as engine:
         idle = await engine.load(times(1))

@@ -7,7 +7,7 @@ import pytest
 import aionn
 from aionn.serve import create_app
 from aionn.testing import FakeDevice
-from tests.serve.helpers import client_of, data_of, x_is
+from tests.serve.helpers import client_of, data_of, refusal, x_is
 from tests.support import fails, models
 from tests.support.gate import x
 
@@ -44,3 +44,10 @@ async def test_a_lazy_model_is_ready_and_loads_for_its_first_request(engine):
         assert 'aionn_model_loaded{model="m",version="1"} 0.0' in (await client.get("/metrics")).text
         assert data_of(await client.post("/v2/models/m/infer", json=x_is(2))) == [4]
     assert model.loaded
+
+
+async def test_a_lazy_model_that_cannot_load_is_the_servers_fault(engine):
+    unknown = models.parse("g (float[n] x) => (float[n] y) { y = my.Nothing(x) }", domains=["my"])
+    async with client_of(create_app({"m": await engine.load(unknown, lazy=True)})) as client:
+        assert "cannot be loaded" in refusal(await client.post("/v2/models/m/infer", json=x_is(2)), 503)
+        assert (await client.get("/v2/health/ready")).status_code == 503

@@ -143,22 +143,24 @@ class Repository:
 
     async def _serve(self, app: App, key: Key, source: str) -> None:
         name, version = key
-        model = await self._load(name, source)
+        # One that replaces another must show first that it can be loaded.
+        lazy = self._options.lazy and key not in self.models
+        model = await self._load(name, source, lazy=lazy)
         try:
             # Requests would disturb the comparison of its devices, and the log would name the wrong one.
-            if not self._options.lazy:
+            if not lazy:
                 await model.measured()
             replaced = await app.replace(name, model, version=version)
         except aionn.AionnError:
             await model.aclose()
             raise
         self.models[key] = model
-        devices = [] if self._options.lazy else list(dict.fromkeys(step.device for step in model.plan.steps))
+        devices = [] if lazy else list(dict.fromkeys(step.device for step in model.plan.steps))
         log.emit(logging.INFO, "serve.loaded", model=name, version=version, source=source, devices=devices)
         if replaced is not None:
             await replaced.aclose()
 
-    async def _load(self, name: str, source: str) -> aionn.CompiledModel:
+    async def _load(self, name: str, source: str, *, lazy: bool) -> aionn.CompiledModel:
         options = self._options
         devices: Sequence[str | aionn.Device] | None = options.devices or None
         fallback, batching = options.fallback, options.batching
@@ -177,7 +179,7 @@ class Repository:
             fallback=fallback,
             batch=batching,
             name=name,
-            lazy=options.lazy,
+            lazy=lazy,
             **options.session,
         )
 

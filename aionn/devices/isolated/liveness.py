@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from pathlib import Path
 
@@ -21,7 +22,7 @@ class Liveness:
         self._silent_for = 0.0
 
     def is_stuck_after(self, seconds: float) -> bool:
-        """Add a wait in which the child said nothing. A driver that computes with the GIL held cannot."""
+        """Add a wait with no answer to a ping. A driver that holds the GIL gives none, but uses CPU time."""
         if not self._silent_for:
             self._cpu_before = self._cpu_seconds()
         self._silent_for += seconds
@@ -31,14 +32,19 @@ class Liveness:
         return self._cpu_seconds() - self._cpu_before < _BUSY_SHARE * self._stuck_seconds
 
     def is_suspended(self) -> bool:
-        return self._status()[:1] == ["T"]
+        return (self._status() or [])[:1] == ["T"]
 
     def _cpu_seconds(self) -> float:
-        return sum(map(int, self._status()[11:13])) / os.sysconf("SC_CLK_TCK")
+        """NaN if a lack of descriptors hides it, so that the child does not look idle."""
+        if (status := self._status()) is None:
+            return math.nan
+        return sum(map(int, status[11:13])) / os.sysconf("SC_CLK_TCK")
 
-    def _status(self) -> list[str]:
-        """The fields of proc_pid_stat(5) from the state on, or none where they cannot be read."""
+    def _status(self) -> list[str] | None:
+        """The fields of proc_pid_stat(5) from the state on, which are empty on a system without it."""
         try:
             return Path(f"/proc/{self._pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
-        except OSError:
+        except FileNotFoundError:
             return []
+        except OSError:
+            return None

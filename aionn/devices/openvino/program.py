@@ -51,7 +51,6 @@ class OpenVinoProgram(Program, NeverFreedInChild):
         self._side_by_side: Requests | None = None
         self._brief: set[tuple[Shape, ...]] = set()
         self._wanted_for = 0.0
-        self._charged = 0
         self._repairer: threading.Thread | None = None
         self._repair_failure: Exception | None = None
         self._builder: threading.Thread | None = None
@@ -73,7 +72,7 @@ class OpenVinoProgram(Program, NeverFreedInChild):
         self._side_by_side = None
         del self._alone
         if self._budget is not None:
-            self._budget.give_back(self._charged)
+            self._budget.give_back_optional(self._drop_side_by_side)
 
     def _run_side_by_side(
         self, form: Requests, arrays: list[Array], context: RunContext
@@ -144,10 +143,14 @@ class OpenVinoProgram(Program, NeverFreedInChild):
 
     def _build_side_by_side(self) -> None:
         nbytes = self._graph.weight_bytes
-        if machine.can_spare(nbytes) and (self._budget is None or self._budget.try_take(nbytes)):
-            self._charged = nbytes
+        if machine.can_spare(nbytes) and (self._budget is None or self._budget.has_room(nbytes)):
             # The first form goes on serving if the file has changed or memory is short.
             with contextlib.suppress(AionnError, OSError):
                 compiled = self._compiler.again(self._graph, self._alone.compiled, side_by_side=True)
                 self._side_by_side = Requests(compiled)
+                if self._budget and not self._budget.try_take_optional(nbytes, self._drop_side_by_side):
+                    self._drop_side_by_side()
                 machine.return_free_memory()
+
+    def _drop_side_by_side(self) -> None:
+        self._side_by_side = None
