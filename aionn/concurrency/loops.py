@@ -7,9 +7,10 @@ import contextlib
 import os
 import sys
 import threading
+import types
 import weakref
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextvars import Context
 from functools import partial
 from typing import Any, NoReturn, TypeVar
@@ -267,13 +268,16 @@ class TaskStarter:
         running.add_done_callback(lambda _task: ended.settle(error=closing))
 
 
-async def next_turn() -> bool:
-    """Let the loop turn, and tell whether this task may spend loop time in the new turn."""
+@types.coroutine
+def next_turn() -> Generator[Any, Any, None]:
+    """Let the loop turn, which renews the budget for inline runs."""
     state = this_thread
     turn = state.turn
-    await (anyio.lowlevel.checkpoint() if _asyncio_loop() is None else asyncio.sleep(0))
+    if _asyncio_loop() is None:
+        yield from anyio.lowlevel.checkpoint().__await__()
+    else:
+        yield  # What `asyncio.sleep(0)` does, less two frames that every call of a crowd would pay for.
     # Only the first task back renews the budget, or each of a thousand would get one of its own.
     if state.turn == turn:
         state.turn += 1
         state.spent = 0.0
-    return state.spent < TURN_BUDGET

@@ -66,9 +66,9 @@ def route(model: LoadedModel, call: Call, on_loop: bool = False) -> None:
     # A call keeps a lease that it can run on, since an unload may be waiting for it to finish.
     if (deployment := model.calls[call]) is None or deployment.runner is None:
         # Take the lease and look again. `LoadedModel.swap` assigns before it reads the leases.
-        while (deployment := model.deployment) is not model.calls[call]:
-            model.calls[call] = deployment
-    assert deployment is not None
+        model.calls[call] = deployment = model.deployment
+        while deployment is not model.deployment:
+            model.calls[call] = deployment = model.deployment
     if call.stop_reason is not None:
         return finish(model, call, None, call.stop_reason)
     batcher, inline, profile = deployment.batcher, deployment.inline, call.profile

@@ -62,7 +62,8 @@ class ModelHandle:
             try:
                 if call in call.profile.next_turn:
                     await loops.next_turn()
-                    flow.resume_on_loop(model, call)
+                    if not call.done:
+                        flow.resume_on_loop(model, call)
                 if not call.done:
                     await loops.wait(call)
             except BaseException as interruption:

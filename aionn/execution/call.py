@@ -64,12 +64,10 @@ class Call(Signal[Outputs]):
         gaps: What the stages of its chain left unwritten in their buffers.
     """
 
-    # Most calls never set these, and a tiny one would pay for each assignment.
-    dependencies: Dependencies | None = None
-    interrupt: Callable[[Call], object] | None = None
-    gaps: Gaps | None = None
+    # Few calls set these, and a tiny one would pay for each assignment.
+    admitted, may_batch, preemptions = False, True, 0
     key: BatchKey | None = None
-    admitted, may_batch, preemptions, batch_wait, waiting_since = False, True, 0, 0.0, 0.0
+    waiting_since = 0.0
 
     def __init__(self, options: Options, inputs: Values, profile: Profile, bindings: Bindings | None) -> None:
         Signal.__init__(self)
@@ -78,7 +76,11 @@ class Call(Signal[Outputs]):
         self.began = self.arrival = now = perf_counter()
         self.allowed, self.deadline = options.timeout, now + options.timeout
         self.stop_reason: AionnError | None = None
+        self.interrupt: Callable[[Call], object] | None = None
+        self.dependencies: Dependencies | None = None
         self.timer: Timer | None = None
+        self.gaps: Gaps | None = None
+        self.batch_wait = 0.0
         self.stats: CallStats | None = None
 
     @classmethod
