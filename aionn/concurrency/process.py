@@ -53,16 +53,35 @@ _exiting = threading.Event()
 _native_calls: set[threading.Lock] = set()
 
 
+class _ThisThread(threading.local):
+    on_native_call: Callable[[], object] | None = None
+
+
+_this_thread = _ThisThread()
+
+
+@contextlib.contextmanager
+def noting_native_calls(callback: Callable[[], object]) -> Iterator[None]:
+    """Call `callback` whenever this thread enters `native_call`, and is about to let go of the GIL."""
+    _this_thread.on_native_call = callback
+    try:
+        yield
+    finally:
+        _this_thread.on_native_call = None
+
+
 @contextlib.contextmanager
 def native_call() -> Iterator[None]:
     """Around C++ that lets go of the GIL, and always ends. Exit waits for it, and lets none begin."""
     lasts = threading.Lock()
     with lasts:
-        # Listed first and checked second, while exit does the reverse: one of the two sees the other.
+        # Register before checking `_exiting`. Exit sets that before it reads these, so one sees the other.
         _native_calls.add(lasts)
         try:
             if _exiting.is_set():
                 raise WorkCancelledError("the interpreter is exiting")
+            if _this_thread.on_native_call is not None:
+                _this_thread.on_native_call()
             yield
         finally:
             _native_calls.discard(lasts)

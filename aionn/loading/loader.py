@@ -12,6 +12,7 @@ from typing import Any
 
 from aionn.batching.settings import Batching
 from aionn.batching.verifier import BatchVerifier, prove_collator
+from aionn.concurrency.process import noting_native_calls
 from aionn.concurrency.signals import Fiber, Signal, ended, first_of, settled
 from aionn.dispatch.deployment import Deployment
 from aionn.dispatch.model import LoadedModel
@@ -24,8 +25,8 @@ from aionn.scheduling.write_off import end_on, free_its_worker
 from aionn.telemetry import log
 from aionn.types.errors import BadDataError, BadStateError, ResourceExhaustedError, WorkCancelledError
 
-# The proof for batching starts this long after the load. A runtime makes many system calls before it
-# builds its session, and if the proof held the GIL by then, each would be followed by a wait of 5 ms.
+# The proof for batching starts this long after a runtime has begun to build its session. Before that the load
+# makes many system calls, and if the proof held the GIL, each would be followed by a wait of 5 ms.
 _HEAD_START_SECONDS = 0.008
 _FAILURES_TO_REPORT = 3
 
@@ -136,14 +137,22 @@ class Loader:
     async def _deploy(self) -> None:
         model, batching = self._model, self._batching
         runtime, graph, doing = model.runtime, model.graph, f"preparing {model.graph.name}"
-        placing = runtime.loads.call(self._placement.best_deployment, doing)
+        building: Signal[None] = Signal()
+        if not all(map(runtime.is_host, self.devices)):  # Another driver may not say when it begins.
+            building.settle()
+
+        def place() -> Deployment:
+            with noting_native_calls(building.settle):
+                return self._placement.best_deployment()
+
+        placing = runtime.loads.call(place, doing)
         end_on(self._stopped, runtime.loads, placing, discard=lambda late: late.programs.close())
         self._unwatched.append(placing)
         if batching is None or model.verifier is not None:
             model.deployment = await placing
             return
-        # The proof runs while a runtime builds its session.
         try:
+            await first_of(building, placing)
             started = first_of(placing)
             timer = runtime.clock.call_at(perf_counter() + _HEAD_START_SECONDS, started.settle)
             await started
