@@ -39,3 +39,7 @@ def means_the_same(domain: str, op_type: str, version: int, other: int) -> bool:
     # Nothing can be said of a version that the installed onnx package has never heard of.
     known = max(version, other) <= _newest_known().get(domain, 0)
     return known and first.since_version == second.since_version
+
+
+# onnx registers all its schemas at the first lookup, with the GIL held. In a load, that would stall the loop.
+schema_of("", "Identity", 1)
