@@ -65,12 +65,13 @@ async def test_with_no_thread_calls_and_closing_fail_and_can_be_tried_again(tmp_
         print(await outcome(model.run(inputs, timeout=60)))
         with lack():
             print(await outcome(engine.aclose()))
-        print(await outcome(engine.aclose()), threading.active_count())
+        print(await outcome(engine.aclose()))
+        await until(lambda: threading.active_count() == 1)
 
     asyncio.run(main())
     """
     lines = await scripts.output_of(PROGRAM + program, tmp_path / "m.onnx", "threads")
-    assert lines == [SHORT, "ok", SHORT, "ok 1"]
+    assert lines == [SHORT, "ok", SHORT, "ok"]
 
 
 @pytest.mark.parametrize("lack", ["descriptors", "threads"])

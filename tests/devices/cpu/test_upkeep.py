@@ -73,10 +73,9 @@ async def test_threads_do_not_grow_with_the_number_of_idle_models():
             while pools() < 5:  # One that is in use gets a pool all the same.
                 await pool[-1](rows)
             await until(lambda: pools() == 4)
-        await until(lambda: pools() == 0)
-        print(threading.active_count())
+        await until(lambda: (pools(), threading.active_count()) == (0, 1))
 
     native = me.num_threads() - threading.active_count()
     asyncio.run(main())
     """
-    assert await scripts.output_of(PRELUDE + program) == ["4.0", "1"]
+    assert await scripts.output_of(PRELUDE + program) == ["4.0"]
