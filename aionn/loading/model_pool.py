@@ -6,7 +6,7 @@ import threading
 from functools import partial
 from time import perf_counter
 
-from aionn.concurrency.signals import Fiber, Signal, settled, unless_stopped
+from aionn.concurrency.signals import Fiber, Signal, first_of, settled, unless_stopped
 from aionn.dispatch.model import LoadedModel
 from aionn.execution.runtime import Runtime
 from aionn.scheduling.clock import Timer
@@ -60,8 +60,11 @@ class ModelPool:
             await unless_stopped(ahead, stopped)
             while not self._budget.try_take(model.graph.weight_bytes):
                 self._refuse_if_hopeless(model, max(arrived, self._found_room_at))
-                await unless_stopped(change := self._evict() or self._pause(), stopped)
-                change.result()
+                # Never wait for an unload alone: it may be behind a load that is behind this one in the line.
+                change = self._evict() or Signal()
+                await unless_stopped(first_of(change, self._pause()), stopped)
+                if change.done:
+                    change.result()
             self._found_room_at = perf_counter()
         finally:
             ahead.when_done(mine.settle)

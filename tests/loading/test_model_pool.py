@@ -240,6 +240,26 @@ async def test_allocated_memory_and_an_open_burst_keep_a_model_loaded():
         assert await factor_of(other) == 2
 
 
+async def test_a_load_that_nobody_waits_for_any_more_blocks_no_other():
+    class ClosesSlowly(Gate):
+        def prepare(self, graph):
+            program = super().prepare(graph)
+            program.close = lambda: self._park(None, lambda: False)
+            return program
+
+    async with aionn.Engine(model_budget=SIZE) as engine:
+        first = await engine.load(times(1), devices=[gate := ClosesSlowly()])
+        second = await engine.load(times(2), lazy=True)
+        unloading = await begin(first.unload())
+        await gate.holds()
+        with pytest.raises(aionn.MissedDeadlineError):
+            await first.run({"x": ROW}, timeout=0.01)
+        waiting = await begin(factor_of(second))
+        gate.release()
+        await unloading
+        assert await waiting == 2
+
+
 async def test_a_fenced_chain_need_not_fit_all_at_once():
     async with aionn.Engine(model_budget=float(SIZE)) as engine:
         first, second = await engine.load(times(2), lazy=True), await engine.load(times(3))
