@@ -33,7 +33,10 @@ class ModelHandle:
     def __init__(self, model: LoadedModel, priority: Priority) -> None:
         self.model = model
         self.defaults = Options(None, priority, None)
-        weakref.finalize(self, _close_dropped, model).atexit = False
+        dropped = weakref.finalize(self, _close_dropped, model)
+        dropped.atexit = False
+        # A finalizer keeps its model for good if that leads back here, through a Python op or a traceback.
+        model.closed.when_done(dropped.detach)
 
     def options(self, timeout: Any, priority: Any, loop_timeout: Any) -> Options:
         if timeout is None and priority is None and loop_timeout is None:

@@ -79,6 +79,7 @@ class LoadedModel:
         self.background_jobs: dict[StepContext, Signal[Any]] = {}
         self.measured: Signal[tuple[Measurement, ...]] = Signal()
         self.refusal: str | None = None
+        self.closed: Signal[None] = Signal()
         self._closing: Once[None] = Once(lambda _error: True)
 
     @property
@@ -168,3 +169,4 @@ class LoadedModel:
         await background.call(self.graph.close)
         await self.runtime.logs_sent()
         self.runtime.unregister(self)
+        self.closed.settle()

@@ -170,6 +170,21 @@ async def test_closing_an_engine_ends_its_threads():
     await until(lambda: set(threading.enumerate()) <= before, seconds=5)
 
 
+async def test_a_closed_engine_lets_go_of_a_service_whose_method_is_a_python_op():
+    class Service:
+        def same(self, x):
+            return x
+
+    service = Service()
+    source = models.parse("g (float[n] x) => (float[n] y) { y = my.Same(x) }", domains=["my"])
+    async with aionn.Engine() as engine:
+        engine.register_op("Same", service.same, domain="my")
+        service.model = await engine.load(source)
+    held = weakref.ref(service)
+    del engine, service
+    await until(lambda: gc.collect() >= 0 and held() is None, seconds=5)
+
+
 async def test_closing_a_model_returns_its_memory_and_native_threads(minilm_path):
     program = """
         import contextlib, gc, psutil
