@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import structlog
 
@@ -26,6 +28,14 @@ async def minilm_path():
 @pytest.fixture
 async def piper_path():
     return await aionn.download(models.PIPER)
+
+
+@pytest.fixture
+def set_switch_interval():
+    """Has threads take turns more often, which brings out races, until the test ends."""
+    interval = sys.getswitchinterval()
+    yield sys.setswitchinterval
+    sys.setswitchinterval(interval)
 
 
 @pytest.fixture(autouse=True)

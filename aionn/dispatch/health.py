@@ -13,6 +13,7 @@ from time import perf_counter
 from aionn.concurrency.signals import Fiber, Signal
 from aionn.dispatch.deployment import Deployment
 from aionn.dispatch.model import LoadedModel, models_of
+from aionn.execution.breaker import back_off
 from aionn.execution.context import StepContext
 from aionn.execution.options import Options
 from aionn.execution.runtime import OpenDevice, Runtime
@@ -25,7 +26,6 @@ from aionn.types.errors import BadDataError, ResourceExhaustedError
 from aionn.types.usage import Health
 
 _CHECK_SECONDS = (0.05, 1.0)
-_LONGEST_REST = 64
 
 
 def unhealthy_devices(model: LoadedModel) -> Iterator[OpenDevice]:
@@ -97,7 +97,7 @@ class HealthMonitor:
                 due, rests = self._probes.setdefault(model, (now + rest, 1))
                 if now < due or model.background_jobs or not (was_asked or model.deployment.takes_own_runs):
                     continue
-                rests = min(2 * rests, _LONGEST_REST)
+                rests = back_off(rests)
                 self._probes[model] = now + rests * rest, rests
             _start_probe(model)
         return found

@@ -15,6 +15,11 @@ _OVERRUN_FACTOR = 4
 _OVERRUN_SECONDS = 0.02
 
 
+def back_off(rests: int) -> int:
+    """The pause before the next probe, from the last one. Both are multiples of `rest_seconds`."""
+    return min(2 * rests, _LONGEST_REST)
+
+
 class CircuitBreaker:
     """`reason` is that of the last failure. It takes no lock: at worst, a race lets a second call probe."""
 
@@ -36,7 +41,7 @@ class CircuitBreaker:
             return True
         if perf_counter() < self._rests_until:
             return False
-        self._rests = min(2 * self._rests, _LONGEST_REST)
+        self._rests = back_off(self._rests)
         self._rest()
         return True
 

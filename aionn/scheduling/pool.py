@@ -143,10 +143,7 @@ class WorkerPool:
 
     def check_room(self) -> None:
         # Jobs that a free worker is about to take are not pending.
-        if (
-            self.queue.size + sum(self.backlogs.values()) + len(self.running)
-            >= self.max_pending + self.workers
-        ):
+        if self.pending + len(self.running) >= self.max_pending + self.workers:
             self.counters.refusals += 1
             raise QueueFull(
                 f"device {self.name!r} has {self.max_pending} calls waiting already. "

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import random
-import sys
 import weakref
 
 import numpy as np
@@ -163,17 +162,9 @@ async def test_a_batch_keeps_no_input_alive(engine):
     assert sizes(results) == [4] * 4
 
 
-@pytest.fixture
-def frequent_thread_switches():
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-5)
-    yield
-    sys.setswitchinterval(interval)
-
-
-@pytest.mark.usefixtures("frequent_thread_switches")
 @pytest.mark.parametrize("seed", range(3))
-async def test_stress_from_two_loops(seed):
+async def test_stress_from_two_loops(seed, set_switch_interval):
+    set_switch_interval(1e-5)
     source = models.parse(
         "g (int64[n, w] x) => (float[n, w] y) { h = Gather(table, x)  y = Neg(h) }",
         table=np.arange(100, dtype=np.float32),

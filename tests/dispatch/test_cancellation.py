@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import random
-import sys
 import time
 import weakref
 
@@ -203,8 +202,8 @@ async def test_a_cancelled_call_lets_go_of_its_inputs():
         await until(lambda: gc.collect() >= 0 and borrowed() is None, seconds=5)
 
 
-@pytest.mark.usefixtures("eager_thread_switches")
-async def test_cancellations_and_deadlines_that_race_with_results_harm_no_other_call():
+async def test_cancellations_and_deadlines_that_race_with_results_harm_no_other_call(set_switch_interval):
+    set_switch_interval(1e-6)
     chance = random.Random(0)
 
     async def caller():
@@ -222,11 +221,3 @@ async def test_cancellations_and_deadlines_that_race_with_results_harm_no_other_
     async with aionn.Engine(threads=3) as engine:
         model = await engine.load(models.counter())
         await asyncio.gather(*(caller() for _ in range(16)))
-
-
-@pytest.fixture
-def eager_thread_switches():
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-6)
-    yield
-    sys.setswitchinterval(interval)

@@ -25,6 +25,12 @@ async def engine():
         yield engine
 
 
+class HangsOnce(Gate):
+    def _park(self, context, gives_up):
+        if len(self.started) == 1:
+            super()._park(context, gives_up)
+
+
 async def write_off(model, started):
     call = model.execution(x(1)).start_compute()
     await started()
@@ -95,11 +101,6 @@ async def test_a_written_off_run_keeps_its_inputs_its_program_and_its_device(eng
 
 
 async def test_a_probe_brings_a_device_back_although_its_stuck_run_never_returns(engine):
-    class HangsOnce(Gate):
-        def _park(self, context, gives_up):
-            if len(self.started) == 1:
-                super()._park(context, gives_up)
-
     model = await engine.load(models.double(), devices=[gate := HangsOnce(stubborn=True)])
     await write_off(model, gate.holds)
     await until(lambda: len(gate.started) == 2)  # With no call, and with nobody asking.
@@ -314,17 +315,13 @@ async def test_a_device_that_refuses_the_inputs_of_a_probe_gets_another_chance(e
 
 
 async def test_calls_probe_a_stuck_device_for_a_model_with_a_python_op(engine):
-    class HangsOnce(Gate):
+    class TakesOnlyNeg(HangsOnce):
         def supports(self, node):
             return node.op_type == "Neg"
 
-        def _park(self, context, gives_up):
-            if len(self.started) == 1:
-                super()._park(context, gives_up)
-
     engine.register_op("Same", lambda x: x, domain="my")
     source = models.parse("g (float[n] x) => (float[n] y) { h = Neg(x)  y = my.Same(h) }", domains=["my"])
-    model = await engine.load(source, devices=[gate := HangsOnce(stubborn=True), "reference"])
+    model = await engine.load(source, devices=[gate := TakesOnlyNeg(stubborn=True), "reference"])
     await write_off(model, gate.holds)
     while not model.alive:
         await asyncio.gather(model.run(x(2)), return_exceptions=True)

@@ -3,7 +3,6 @@
 import asyncio
 import collections
 import random
-import sys
 
 import numpy as np
 import pytest
@@ -117,7 +116,7 @@ class Machine:
 
 
 @pytest.mark.parametrize("seed", range(4))
-async def test_each_call_finishes_exactly_once(seed, monkeypatch, caplog):
+async def test_each_call_finishes_exactly_once(seed, monkeypatch, caplog, set_switch_interval):
     settled = {}
 
     def settle(call, *outcome):
@@ -130,7 +129,6 @@ async def test_each_call_finishes_exactly_once(seed, monkeypatch, caplog):
 
     monkeypatch.setattr(Call, "__init__", make)
     monkeypatch.setattr(Call, "settle", settle)
-    interval = sys.getswitchinterval()
     async with aionn.Engine(threads=2, max_pending=30, rest_seconds=0.001) as engine:
         machine = Machine(engine, seed)
         for kind in ("plain", "batched", "patient", "split", "split and batched", "slow"):
@@ -144,23 +142,21 @@ async def test_each_call_finishes_exactly_once(seed, monkeypatch, caplog):
         }
         steps[machine.close] = 0.5
         codes = {"NO_ERROR", "BAD_DATA", "OP_FAILED", "MISSED_DEADLINE_TRANSIENT"}
-        sys.setswitchinterval(1e-5 if seed % 2 else interval)
-        try:
-            # Timing decides some routes, so it goes on until it has seen them all.
-            async with asyncio.timeout(120):
-                while not (
-                    machine.routes == ROUTES
-                    and codes <= {code.name for code in machine.outcomes}
-                    and machine.closed
-                    and engine.stats().devices["cpu"].preemptions
-                ):
-                    for step in machine.rng.choices([*steps], [*steps.values()], k=500):
-                        await step()
-                        await asyncio.sleep(0)
-                await machine.signal()
-                await asyncio.wait(machine.tasks)
-        finally:
-            sys.setswitchinterval(interval)
+        if seed % 2:
+            set_switch_interval(1e-5)
+        # Timing decides some routes, so it goes on until it has seen them all.
+        async with asyncio.timeout(120):
+            while not (
+                machine.routes == ROUTES
+                and codes <= {code.name for code in machine.outcomes}
+                and machine.closed
+                and engine.stats().devices["cpu"].preemptions
+            ):
+                for step in machine.rng.choices([*steps], [*steps.values()], k=500):
+                    await step()
+                    await asyncio.sleep(0)
+            await machine.signal()
+            await asyncio.wait(machine.tasks)
         assert [task.exception() for task in machine.tasks if not task.cancelled() and task.exception()] == []
         await until(lambda: all(settled.values()))
         usages = [model.stats() for model in (*machine.closed, *machine.models.values())]

@@ -40,8 +40,6 @@ class ReferenceDevice(Device):
                 return ReferenceProgram(graph)
         except AionnError:
             raise
-        except MemoryError as error:
-            raise as_aionn_error(error, f"loading {graph.name}") from error
         except Exception as error:
             refusal = BadDataError(f"The reference device cannot load {graph.name}: {error}")
             raise as_shortage(error, f"loading {graph.name}") or refusal from error
