@@ -6,7 +6,7 @@ import copy
 import io
 import itertools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -44,16 +44,18 @@ class Collator:
 
     def key_of(self, values: Values) -> BatchKey | str:
         """For a call that must run alone, sentences that say why."""
-        row_axes = self.rows.input_axes
+        row_axes, checks, empty = self.rows.input_axes, self.rows.sizes, {}
+        if (cache := self.rows.empty_cache) is not None and _is_empty(values, cache.axes):
+            checks, empty = cache.sizes, dict(cache.axes)
         for name, axis in row_axes.items():
             value = values.get(name)
-            if type(value) is not np.ndarray or value.ndim <= axis or not value.size:
+            if type(value) is not np.ndarray or value.ndim <= axis or value.shape.count(0) > (name in empty):
                 return f"The input {name!r} comes with nothing on axis {axis}, or is empty. {_NAME_THE_AXES}"
         if len(counts := {values[name].shape[axis] for name, axis in row_axes.items()}) != 1:
             return (
                 f"The inputs differ in the size of the axes {dict(row_axes)} for the rows. {_NAME_THE_AXES}"
             )
-        if failed := next((check for check in self.rows.sizes if not check.holds(values)), None):
+        if failed := next((check for check in checks if not check.holds(values)), None):
             return f"Rows stay apart only if the sizes of {failed.names} match. Give them sizes that do."
         padded_axes = self.padding.input_axes if self.padding is not None else {}
         if len(lengths := {values[name].shape[axis] for name, axis in padded_axes.items()}) != 1:
@@ -158,6 +160,10 @@ class Collator:
                 own[name] = piece.copy() if type(piece) is np.ndarray else copy.deepcopy(piece)
                 start = end
         return outputs
+
+
+def _is_empty(values: Values, axes: Iterable[tuple[str, int]]) -> bool:
+    return all(getattr(values.get(name), "shape", ())[axis : axis + 1] == (0,) for name, axis in axes)
 
 
 def _identity(value: Any) -> Hashable:

@@ -6,7 +6,7 @@ import contextlib
 import os
 from typing import Any
 
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from aionn.devices.ort_runtime import ort, reason
 from aionn.graph import Graph
@@ -14,6 +14,7 @@ from aionn.graph.declarations import drop_declared_sizes
 from aionn.graph.divisions import guard_divisions
 from aionn.graph.nesting import nodes_within
 from aionn.graph.opsets import versions
+from aionn.graph.rewriting import Inserter, insert_before
 from aionn.graph.settings import SessionSettings
 from aionn.graph.weights import is_stub
 from aionn.graph.writing import written_out
@@ -21,18 +22,28 @@ from aionn.types.errors import BadDataError
 
 _WORTH_MAPPING = 8 << 20
 _THRESHOLDED_RELU_SINCE = 10
+_ROTARY_EMBEDDING_SINCE = 23
 
 
 def safe_copy(graph: Graph) -> ModelProto:
-    """The graph's skeleton, without what the runtime would wrongly trust or die of."""
+    """The graph's skeleton, without what the runtime would wrongly trust, refuse or die of."""
     model = ModelProto()
     model.CopyFrom(graph._skeleton)
     drop_declared_sizes(model)
     guard_divisions(model)
+    if versions(model.opset_import).get("", 1) >= _ROTARY_EMBEDDING_SINCE:
+        insert_before(model, "RotaryEmbedding", _repeat_angles)
     for node in model.graph.node:
         # PyTorch's exporter puts a stack trace here, and those are most of a skeleton.
         node.ClearField("metadata_props")
     return model
+
+
+def _repeat_angles(node: NodeProto, add: Inserter) -> None:
+    """Without `position_ids`, PyTorch writes the angles of one row for all. The runtime wants each row's."""
+    if len(node.input) >= 3 and not any(node.input[3:]):
+        shape = add("Concat", add("Shape", node.input[0], end=1), add("Constant", value_ints=[1, 1]), axis=0)
+        node.input[1:3] = [add("Expand", angles, shape) for angles in node.input[1:3]]
 
 
 def opened(

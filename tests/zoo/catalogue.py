@@ -67,19 +67,16 @@ ENTRIES = [
     *_text("modernbert", "tokens, mean", BOTH),
     *_text("gpt2", "tokens, mean", BOTH),
     *_text("gpt2", "classifier", BOTH),
-    *_text("llama", "tokens, mean", BOTH),
+    *_text("llama", "tokens, mean", ALL),
     *_text("llama", "tokens, given positions", [DYNAMO_23]),
     *_text("modernbert", "tokens, given positions", [DYNAMO_23]),
     *_text("qwen3", "last unmasked token", BOTH),
-    # A step of these reads a cache, which is not padded.
-    *_text("llama", "logits, cache", [OPTIMUM], pads=False),
-    *_text("qwen2", "logits, cache", [GENAI], pads=False),
+    *_text("llama", "logits, cache", [OPTIMUM]),
+    *_text("qwen2", "logits, cache", [GENAI]),
     # These have a mask, and let padding through all the same.
     *_text("bert", "unmasked mean", BOTH, pads=False),
     *_text("llama", "last token", BOTH, pads=False),
     *_text("convbert", "tokens, mean", BOTH, pads=False),
-    # This file runs on one row only, in bare ONNX Runtime too.
-    *_text("llama", "tokens, mean", [DYNAMO_23], pads=False, batches=False),
     # This one mixes its rows.
     *_text("bert", "similarities", BOTH, pads=False, batches=False),
     *_others("vision", "resnet", "classifier", BOTH),

@@ -10,12 +10,18 @@ from aionn.graph.axes.conditions import Kept
 from aionn.graph.axes.contents import ANYTHING, ORDINARY, UNIT, ZERO, Content, spanning
 from aionn.graph.axes.layers import by_sample
 from aionn.graph.axes.rules import Refusal
-from aionn.graph.axes.sizes import FOLLOWED, ONE, Size
-from aionn.graph.axes.step import Cell, Labels, Operand, Rule, Step
-from aionn.graph.axes.values import Value, Zone
+from aionn.graph.axes.sizes import EMPTY, FOLLOWED, ONE, Size, added, constant, multiplied, negated
+from aionn.graph.axes.step import Cell, Labels, Operand, Rule, Step, computed
+from aionn.graph.axes.values import SOME_POSITION, Value, Zone
 
 _SCORES = (0, None, "query", "key")
 _PLAIN_ATTRIBUTES = ("scale", "q_num_heads", "kv_num_heads", "softmax_precision")
+# Where each op takes the past keys and values, as (rows, heads, positions, size).
+PAST_INPUTS = {
+    "Attention": (4, 5),
+    "com.microsoft.GroupQueryAttention": (3, 4),
+    "com.microsoft.MultiHeadAttention": (6, 7),
+}
 
 
 def _unknown_under_padding() -> Refusal:
@@ -87,7 +93,7 @@ def _scores(value: Value) -> Operand:
 def _by_sample_only(
     step: Step, samples: Sequence[int], biases: Sequence[int], ranks: Sequence[int]
 ) -> list[Value]:
-    """With a cache of past keys only rows are followed."""
+    """With past keys, only rows are followed."""
     if step.subject.is_padding:
         raise _unknown_under_padding()
     operands = [by_sample(step.data(index)) for index in step.present(samples)]
@@ -96,9 +102,21 @@ def _by_sample_only(
     return [step.combine(operands, range(rank)) for rank in ranks]
 
 
+def _is_padded_prompt(step: Step) -> bool:
+    """Whether padding is followed, and there are no past keys."""
+    pasts = map(step.data, step.present(PAST_INPUTS[step.node.key]))
+    return step.subject.is_padding and all(past.sizes[2] == EMPTY for past in pasts)
+
+
+def _presents(step: Step, sources: Sequence[Operand]) -> list[Value]:
+    """The cache that a prompt leaves: its keys and its values."""
+    return [step.combine([source], [0, "head", "key", "hidden"]) for source in sources]
+
+
 def _attention(step: Step) -> list[Value]:
     query = step.data(0)
-    if step.present(range(4, len(step.inputs))) or any(step.wanted[1:]):
+    has_cache = step.present(PAST_INPUTS["Attention"]) or any(step.wanted[1:])
+    if step.given(6) or (has_cache and not _is_padded_prompt(step)):
         return _by_sample_only(step, [0, 1, 2, 4, 5, 6], [3], [query.rank, 4, 4, 4])
     sources = [_sequence(query, "query"), _sequence(step.data(1), "key"), _sequence(step.data(2), "key")]
     masks = [_scores(step.data(index)) for index in step.present([3])]
@@ -109,7 +127,8 @@ def _attention(step: Step) -> list[Value]:
         raise _unknown_under_padding()
     is_additive = bool(masks) and step.dtype_of(3).kind != "b"
     sizes = {"head": query.sizes[1], "hidden": step.data(2).sizes[3]} if query.rank == 4 else None
-    return [_attend(step, sources, masks, output, is_additive=is_additive, is_causal=is_causal, sizes=sizes)]
+    result = _attend(step, sources, masks, output, is_additive=is_additive, is_causal=is_causal, sizes=sizes)
+    return [result, *_presents(step, sources[1:] if has_cache else [])]
 
 
 def _fused(step: Step, sources: Sequence[Operand], mask: int, bias: int) -> list[Value]:
@@ -137,31 +156,54 @@ def _self_attention(step: Step) -> list[Value]:
 
 
 def _multi_head_attention(step: Step) -> list[Value]:
-    if step.present(range(6, len(step.inputs))) or any(step.wanted[1:]):
+    has_cache = step.present([6, 7]) or any(step.wanted[1:])
+    if step.present(range(8, len(step.inputs))) or (has_cache and not _is_padded_prompt(step)):
         return _by_sample_only(step, [0, 1, 2, 4, 6, 7], [5], [3, 4, 4])
-    labels = ("query", "key", "key")
-    return _fused(step, [_sequence(step.data(index), label) for index, label in enumerate(labels)], 4, 5)
+    sources = [_sequence(step.data(index), label) for index, label in enumerate(("query", "key", "key"))]
+    return [*_fused(step, sources, 4, 5), *_presents(step, sources[1:] if has_cache else [])]
 
 
 def _group_query_attention(step: Step) -> list[Value]:
-    return _by_sample_only(step, [0, 1, 2, 3, 4, 5, 9], [10], [3, 4, 4])
+    if _is_padded_prompt(step):
+        return _grouped_prompt(step)
+    outputs = _by_sample_only(step, [0, 1, 2, 3, 4, 5, 9], [10], [3, 4, 4])
+    if step.given(3):  # ONNX Runtime takes several tokens after past keys for one row only.
+        tokens, past = (step.symbols.as_sum(step.data(at).sizes[axis]) for at, axis in ((0, 1), (3, 2)))
+        step.symbols.require(multiplied(past, added(constant(1), negated(tokens))))
+    return outputs
+
+
+def _grouped_prompt(step: Step) -> list[Value]:
+    """The op is causal, and reads each row only up to the last position that its input 5 gives.
+
+    Exports count that from the mask. It is the last real position if the mask hides nothing else.
+    """
+    lasts, tokens = step.picks(5).indices, [step.data(index) for index in step.present([0, 1, 2, 9])]
+    is_counted = len(lasts) == 1 and (lasts[0].along, lasts[0].shift) == (SOME_POSITION, 0) and lasts[0].masks
+    lengths = [*step.elements(6), *(value.sizes[1] for value in tokens)]
+    if not is_counted or any(length != FOLLOWED for length in lengths) or step.given(10):
+        raise _unknown_under_padding()
+    step.notes.masks.update(dict.fromkeys(mask._replace(kept=Kept.ALL) for mask in lasts[0].masks))
+    step.notes.crossed = True
+
+    def content(cell: Cell) -> Content:
+        return computed(cell) if cell.is_real else ANYTHING
+
+    operands = [(value, [0, "position", None][: value.rank]) for value in tokens]
+    cache = step.combine(operands, [0, "head", "position", "hidden"], content)
+    return [step.combine(operands, [0, "position", "hidden"], content), cache, cache]
 
 
 def _rotary_embedding(step: Step) -> list[Value]:
     data, positions = step.data(0), 1 if step.node.domain else 3
     operands = [_sequence(data, "position")]
     if not step.given(positions):
-        operands += [(step.data(index), [0, "position", None]) for index in (1, 2)]
+        operands += [_unstretched(step.data(index), [0, "position", None]) for index in (1, 2)]
     elif (given := step.data(positions)).rank == 2:
         operands.append((given, [0, "position"]))
     else:
         raise Refusal("counts positions from an offset", certain=False)
     output = [0, "position", "hidden"] if data.rank == 3 else [0, "head", "position", "hidden"]
-    if data.sizes[0].is_followed and operands[1][0].sizes[0] == ONE:
-        raise Refusal(
-            "has positions for one row only, so ONNX Runtime cannot run it on more",
-            advice="Export the model with position_ids as an input, or at an opset below 23.",
-        )
     return [step.combine(operands, output, sizes=dict(zip(output, data.sizes, strict=True)))]
 
 

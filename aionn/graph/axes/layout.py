@@ -8,7 +8,7 @@ from dataclasses import replace
 from aionn.graph.axes.contents import NOT_NEGATIVE, ORDINARY, UNIT, ZERO, Content, join, spanning
 from aionn.graph.axes.indices import compare_positions, counting_to
 from aionn.graph.axes.rules import Refusal
-from aionn.graph.axes.sizes import FOLLOWED, ONE, Size, added, constant, negated, product
+from aionn.graph.axes.sizes import EMPTY, FOLLOWED, ONE, Size, added, constant, negated, product
 from aionn.graph.axes.step import (
     Cell,
     Operand,
@@ -156,6 +156,7 @@ def _tile(step: Step) -> list[Value]:
 
 def _concat(step: Step) -> list[Value]:
     parts, axis = [step.data(index) for index in step.present()], step.attribute("axis", 1)
+    parts = [part for part in parts if part.sizes[axis] != EMPTY] or parts
     if len(parts) == 1:
         return parts
     operands = [(part, without(part, [axis])) for part in parts]

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from aionn.graph.axes.conditions import InputAxis
 from aionn.graph.axes.guess import length_labels
 from aionn.graph.axes.outline import Outline, with_bodies
-from aionn.graph.axes.padding import Attempt, attempt_padding, length_axis, named_masks, rule_of
+from aionn.graph.axes.padding import Attempt, attempt_padding, cache_cases, length_axis, named_masks, rule_of
 from aionn.graph.axes.rules import PadRule, RowRule
 from aionn.types.tensors import TensorSpec
 
@@ -30,8 +32,9 @@ def find_padding(outline: Outline, rows: RowRule) -> PadRule | None:
         name for name in reversed(candidates) if _kind(specs[name]) != "f" and len(rows.input_axes) > 1
     ]
     failures = []
-    for mask in (named or unnamed)[:_MOST_MASKS]:
-        attempt = _attempt(outline, rows, mask, _with_the_same_length(outline, rows, mask, candidates[mask]))
+    for mask, empty in itertools.product((named or unnamed)[:_MOST_MASKS], cache_cases(rows, ())):
+        axes = _with_the_same_length(outline, rows, mask, candidates[mask], empty)
+        attempt = _attempt(outline, rows, mask, axes, empty)
         if attempt.found.refusal is not None:
             failures.append(attempt)
         elif named or any(walk.notes.crossed for walk in attempt.found.walks):
@@ -57,10 +60,16 @@ def _mask_axis(spec: TensorSpec, rows: RowRule) -> int | None:
     return length_axis(spec, rows) if is_flat and _kind(spec) in ("b", "i", "u", "f") else None
 
 
-def _with_the_same_length(outline: Outline, rows: RowRule, mask: str, axis: int) -> dict[str, int]:
+def _with_the_same_length(
+    outline: Outline, rows: RowRule, mask: str, axis: int, empty: frozenset[InputAxis]
+) -> dict[str, int]:
     specs = outline.graph.inputs
-    labels, axes = length_labels(outline.graph, rows, {mask: axis}), {}
+    # With an empty cache the mask is as long as the tokens, although its axis has another name.
+    labels = set() if empty else length_labels(outline.graph, rows, {mask: axis})
+    axes, caches = {}, {name for name, _ in empty}
     for name, row_axis in rows.input_axes.items():
+        if name in caches:
+            continue
         shape = specs[name].shape or ()
         same = [at for at, size in enumerate(shape) if size in labels and at != row_axis]
         if same or (not labels and length_axis(specs[name], rows) == axis):
@@ -68,17 +77,19 @@ def _with_the_same_length(outline: Outline, rows: RowRule, mask: str, axis: int)
     return axes | {mask: axis}
 
 
-def _attempt(outline: Outline, rows: RowRule, mask: str, axes: dict[str, int]) -> Attempt:
+def _attempt(
+    outline: Outline, rows: RowRule, mask: str, axes: dict[str, int], empty: frozenset[InputAxis]
+) -> Attempt:
     specs = outline.graph.inputs
     for _ in range(_MOST_REPAIRS):
         zeros = {name: _zero(specs[name]) for name in axes}
-        best = attempt_padding(outline, rows, axes, zeros, mask)
+        best = attempt_padding(outline, rows, axes, zeros, mask, empty)
         # Where the length lines up with an axis of another input, that input is padded too.
         lined_up = best.found.refusal.lines_up if best.found.refusal else ()
         more = {
             name: axis
             for name, axis in lined_up
-            if name not in axes and rows.input_axes.get(name, axis) != axis
+            if name not in axes and rows.input_axes.get(name, axis) != axis and name not in dict(empty)
         }
         if not more:
             break
@@ -86,7 +97,7 @@ def _attempt(outline: Outline, rows: RowRule, mask: str, axes: dict[str, int]) -
     for fills in _other_fills(outline, mask, best.fills):
         if best.found.refusal is None or not best.found.refusal.needs_mask:
             break
-        other = attempt_padding(outline, rows, best.axes, fills, mask)
+        other = attempt_padding(outline, rows, best.axes, fills, mask, empty)
         best = other if other.progress > best.progress else best
     return best
 

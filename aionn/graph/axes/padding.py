@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from aionn.graph.axes.bounds import largest_safe_input
-from aionn.graph.axes.conditions import Kept, MaskCheck, RangeCheck
+from aionn.graph.axes.conditions import InputAxis, Kept, MaskCheck, RangeCheck, SizeCheck
 from aionn.graph.axes.contents import ANYTHING, NOT_NEGATIVE, ORDINARY, Content, join, spanning
 from aionn.graph.axes.guess import guess_padded_axes, length_labels
 from aionn.graph.axes.outline import Outline
@@ -33,6 +33,7 @@ class Attempt:
     fills: Mapping[str, Any]
     mask: MaskCheck | None
     found: Findings
+    empty: frozenset[InputAxis]
 
     @property
     def progress(self) -> float:
@@ -57,16 +58,31 @@ def follow_padding(outline: Outline, rows: RowRule, fills: Mapping[str, Any]) ->
     except Refusal as refusal:
         return PadRule(refusal.reason, advice=refusal.advice)
     names = list(dict.fromkeys([*named_masks(axes), *axes]))[:_MOST_MASKS]
-    attempts = []
-    for name in [None, *names]:
-        attempts.append(attempt_padding(outline, rows, axes, fills, name))
-        if (failure := attempts[-1].found.refusal) is None or not failure.needs_mask:
+    attempts: list[Attempt] = []
+    for empty in cache_cases(rows, axes):
+        for name in [None, *names]:
+            attempts.append(attempt_padding(outline, rows, axes, fills, name, empty))
+            if (failure := attempts[-1].found.refusal) is None or not failure.needs_mask:
+                break
+        if failure is None:
             break
     return rule_of(outline, rows, max(attempts, key=lambda attempt: attempt.progress), vouched=True)
 
 
+def cache_cases(rows: RowRule, padded: Iterable[str]) -> Iterator[frozenset[InputAxis]]:
+    """Which axes to take as empty: first none, and then those of a decoder's cache, as for a prompt."""
+    yield frozenset()
+    if (cache := rows.empty_cache) is not None and {name for name, _ in cache.axes}.isdisjoint(padded):
+        yield cache.axes
+
+
 def attempt_padding(
-    outline: Outline, rows: RowRule, axes: Mapping[str, int], fills: Mapping[str, Any], mask: str | None
+    outline: Outline,
+    rows: RowRule,
+    axes: Mapping[str, int],
+    fills: Mapping[str, Any],
+    mask: str | None,
+    empty: frozenset[InputAxis],
 ) -> Attempt:
     """Assume as little of the input `mask` as will do."""
     specs = outline.graph.inputs
@@ -80,8 +96,8 @@ def attempt_padding(
             name: _contents(specs[name], padding[name], check if name == mask else None) for name in axes
         }
         subject = PADDING._replace(kept=check and check.kept)
-        found = prove(outline, Claim(subject, axes, rows.input_axes, contents), rows.effort)
-        attempts.append(Attempt(axes, fills, check, found))
+        found = prove(outline, Claim(subject, axes, rows.input_axes, contents, empty), rows.effort)
+        attempts.append(Attempt(axes, fills, check, found, empty))
         if found.refusal is None or not found.refusal.needs_mask:
             break
     # Of those that get equally far, the last assumes most, so its refusal is the one that stands.
@@ -114,7 +130,8 @@ def rule_of(outline: Outline, rows: RowRule, attempt: Attempt, *, vouched: bool)
             advice=f"If the model is known to work on padded batches, pass Batching(pad={attempt.pad}).",
         )
     ranges = _ranges(outline, attempt.fills, limit)
-    return replace(rule, checks=(*masks, *found.values, *found.sizes, *ranges))
+    empty = [SizeCheck(((-1, (axis,)),)) for axis in sorted(attempt.empty)]
+    return replace(rule, checks=(*empty, *masks, *found.values, *found.sizes, *ranges))
 
 
 def named_masks(names: Iterable[str]) -> list[str]:

@@ -11,7 +11,7 @@ from aionn.graph.axes.conditions import GREATEST, LEAST, InputAxis, MaskCheck, S
 from aionn.graph.axes.contents import Content
 from aionn.graph.axes.outline import Outline
 from aionn.graph.axes.rules import Refusal, Unrunnable
-from aionn.graph.axes.sizes import FOLLOWED, Effort, Size, Symbols
+from aionn.graph.axes.sizes import EMPTY, FOLLOWED, Effort, Size, Symbols
 from aionn.graph.axes.step import Subject
 from aionn.graph.axes.values import Index, Region, Value
 from aionn.graph.axes.walk import LOST, Fork, Walk
@@ -28,12 +28,14 @@ class Claim:
         followed: The followed axis of these inputs.
         rows: When padding is followed, the axes of the rows, which have one size.
         contents: When padding is followed, what the padded inputs hold.
+        empty: Axes of size 0. No other axis of an input is.
     """
 
     subject: Subject
     followed: Mapping[str, int]
     rows: Mapping[str, int] = field(default_factory=dict)
     contents: Mapping[str, Mapping[Region, Content]] = field(default_factory=dict)
+    empty: frozenset[InputAxis] = frozenset()
 
 
 @dataclass
@@ -128,7 +130,9 @@ def _open_axes(outline: Outline, claim: Claim) -> dict[InputAxis, Hashable]:
         for name, spec in outline.graph.inputs.items()
         if spec.kind == "tensor" and spec.required
         for axis, size in enumerate(spec.shape or ())
-        if not isinstance(size, int) and axis not in (claim.followed.get(name), claim.rows.get(name))
+        if not isinstance(size, int)
+        and axis not in (claim.followed.get(name), claim.rows.get(name))
+        and (name, axis) not in claim.empty
     }
 
 
@@ -138,7 +142,7 @@ def _can_equate(outline: Outline, claim: Claim) -> bool:
 
 
 def _inputs(outline: Outline, claim: Claim, symbols: Symbols, effort: Effort) -> dict[str, Value]:
-    sizes: dict[InputAxis, Size] = {}
+    sizes = dict.fromkeys(claim.empty, EMPTY)
     firsts: dict[Hashable, Size] = {}
     for axis, key in _open_axes(outline, claim).items():
         sizes[axis] = symbols.of_input(axis)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType
 
+from aionn.graph.axes.caches import find_caches
 from aionn.graph.axes.guess import guess_row_axis
 from aionn.graph.axes.outline import Node, Outline, with_bodies
 from aionn.graph.axes.proof import Claim, Findings, prove
-from aionn.graph.axes.rules import Refusal, RowRule
+from aionn.graph.axes.rules import EmptyCache, Refusal, RowRule
 from aionn.graph.axes.sizes import Effort
 from aionn.graph.axes.step import ROWS
 from aionn.types.tensors import Dimension, TensorSpec
@@ -34,8 +36,8 @@ _RANDOM = (
 def follow_rows(outline: Outline, stated: Stated = MappingProxyType({})) -> RowRule:
     """Prove that joining calls' inputs and slicing the outputs gives each call its own answer. Blocks.
 
-    `stated` has the axes that the user gave, for inputs and outputs. The proof is for calls whose inputs are
-    not empty, and that have equally many rows in all joined inputs.
+    `stated` has the axes that the user gave, for inputs and outputs. The proof is for calls that have equally
+    many rows in all joined inputs, none of which is empty but a decoder's cache.
     """
     for node in with_bodies(outline.nodes):
         if node.key in _RANDOM or (node.key == "Dropout" and _may_train(outline, node)):
@@ -175,7 +177,18 @@ def _rule(outline: Outline, axes: Axes, found: Findings, stated: Stated) -> RowR
             except Refusal as unknown:
                 return RowRule(f"{refusal and refusal.reason} {unknown.reason}", advice=unknown.advice)
     reason = None if refusal is None else refusal.reason
-    return RowRule(reason, reason is None, axes, output_axes, found.sizes, found.values, effort=found.effort)
+    rule = RowRule(reason, reason is None, axes, output_axes, found.sizes, found.values, effort=found.effort)
+    return rule if refusal is not None else replace(rule, empty_cache=_empty_cache(outline, axes, found))
+
+
+def _empty_cache(outline: Outline, axes: Axes, usual: Findings) -> EmptyCache | None:
+    """This takes a proof of its own, because a size of 0 has other meanings, as in a `Reshape`."""
+    if not (caches := find_caches(outline, axes)):
+        return None
+    found = prove(outline, Claim(ROWS, axes, empty=caches), usual.effort)
+    if found.refusal or found.output_axes != usual.output_axes or not {*found.values} <= {*usual.values}:
+        return None
+    return EmptyCache(caches, found.sizes)
 
 
 def _without_candidates(outline: Outline, specs: Sequence[TensorSpec], stated: Stated) -> RowRule:

@@ -11,6 +11,14 @@ from aionn.graph.axes.sizes import Effort
 
 
 @dataclass(frozen=True)
+class EmptyCache:
+    """A decoder's rows also stay apart when all these `axes` have size 0, and the call meets `sizes`."""
+
+    axes: frozenset[InputAxis]
+    sizes: tuple[SizeCheck, ...]
+
+
+@dataclass(frozen=True)
 class RowRule:
     """Whether calls may share a run, and how to join their inputs and split the outputs.
 
@@ -22,6 +30,7 @@ class RowRule:
         sizes: What a call's shapes must meet.
         values: What a call's numbers must meet.
         advice: What the user can do about a certain refusal, if there is something particular.
+        empty_cache: The one case in which a joined input may be empty.
         effort: How much the proof had to know about sizes.
     """
 
@@ -32,6 +41,7 @@ class RowRule:
     sizes: tuple[SizeCheck, ...] = ()
     values: tuple[MaskCheck | SizeCheck, ...] = ()
     advice: str | None = None
+    empty_cache: EmptyCache | None = None
     effort: Effort = field(default=Effort(), compare=False)
 
 

@@ -70,6 +70,7 @@ class Size:
         return Size(self.factor // divisor.factor, tuple(left))
 
 
+EMPTY = Size(0)
 ONE = Size()
 FOLLOWED = Size(1, (_FOLLOWED,))
 
@@ -146,7 +147,7 @@ class Symbols:
         if min(total.values(), default=0) < 0:
             return None
         if len(total) < 2:
-            return next((Size(factor, symbols) for symbols, factor in total.items()), Size(0))
+            return next((Size(factor, symbols) for symbols, factor in total.items()), EMPTY)
         if (key := frozenset(total.items())) not in self._named_sums:
             self._named_sums[key] = size = self.fresh()
             if len(total) < 16:  # ever longer sums would make a long chain quadratic

@@ -1,0 +1,44 @@
+"""Insert nodes in front of each node of one op, in subgraphs and functions too."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from onnx import ModelProto, NodeProto, helper
+
+from aionn.graph.nesting import subgraphs
+from aionn.graph.opsets import plain_domain, versions
+
+
+class Inserter:
+    """Calling it makes a node, and gives the name of its output. `opset` is the standard one in force."""
+
+    def __init__(self, names: Iterator[str], opset: int) -> None:
+        self._names = names
+        self.opset = opset
+        self.nodes: list[NodeProto] = []
+
+    def __call__(self, op_type: str, *operands: str, **attributes: Any) -> str:
+        name = next(self._names)
+        self.nodes.append(helper.make_node(op_type, operands, [name], **attributes))
+        return name
+
+
+def insert_before(model: ModelProto, op_type: str, rewrite: Callable[[NodeProto, Inserter], None]) -> None:
+    """`rewrite` gets each node of that standard op, and may give it the inserted nodes as inputs."""
+    names = (f"aionn/{op_type}/{number}" for number in itertools.count())
+
+    def visit(nodes: Any, opset: int) -> None:
+        for at, node in reversed(list(enumerate(nodes))):
+            for body in subgraphs(node):
+                visit(body.node, opset)
+            if node.op_type == op_type and not plain_domain(node.domain):
+                rewrite(node, add := Inserter(names, opset))
+                for added in reversed(add.nodes):
+                    nodes.insert(at, added)
+
+    visit(model.graph.node, versions(model.opset_import).get("", 0))
+    for function in model.functions:
+        visit(function.node, versions(function.opset_import).get("", 0))
