@@ -4,7 +4,7 @@ import asyncio
 import logging
 
 from tests.zoo import store
-from tests.zoo.catalogue import ENTRIES
+from tests.zoo.catalogue import ENTRIES, UNLISTED
 from tests.zoo.table import table
 from tests.zoo.trial import try_out
 
@@ -15,5 +15,5 @@ async def main():
 
 # The table has what the warnings say.
 logging.getLogger("aionn").setLevel(logging.ERROR)
-store.build(ENTRIES)
+store.build([*ENTRIES, *UNLISTED])
 asyncio.run(main())

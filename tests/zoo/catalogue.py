@@ -8,6 +8,13 @@ OPTIMUM, GENAI, SKL2ONNX, ONNXMLTOOLS = "Optimum", "onnxruntime-genai", "skl2onn
 SILERO_5, SILERO_6 = "silero-vad 5", "silero-vad 6"
 BOTH = (SCRIPT, DYNAMO)
 ALL = (*BOTH, DYNAMO_23)
+OPTIMUM_CLI, BUILDER, BUILDER_4 = "optimum-cli", "genai builder fp32", "genai builder int4"
+_BUILDER = "python -m onnxruntime_genai.models.builder -m {repo} -o {folder} -p TYPE -e cpu"
+COMMANDS = {
+    OPTIMUM_CLI: "optimum-cli export onnx --model {repo} {folder}",
+    BUILDER: f"{_BUILDER.replace('TYPE', 'fp32')} --extra_options hf_token=false",
+    BUILDER_4: f"{_BUILDER.replace('TYPE', 'int4')} --extra_options hf_token=false",
+}
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,18 @@ def _others(kind, architecture, head, exporters):
 MINILM = Entry("text", "sentence-transformers/all-MiniLM-L6-v2", "tokens", DYNAMO, pads=True)
 MINILM_12 = Entry("text", "sentence-transformers/all-MiniLM-L12-v2", "tokens", DYNAMO, pads=True)
 RESNET_50 = Entry("vision", "microsoft/resnet-50", "classifier", DYNAMO)
+# Real weights, for the tests of lower precision.
+E5_SMALL = Entry("text", "intfloat/e5-small-v2", "tokens", DYNAMO, pads=True)
+SENTIMENT = Entry("text", "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "classifier", DYNAMO)
+# For generation.
+SMOL, SMOL_4, SMOL_OPTIMUM = (
+    Entry("text", "HuggingFaceTB/SmolLM2-135M-Instruct", "logits, cache", exporter)
+    for exporter in (BUILDER, BUILDER_4, OPTIMUM_CLI)
+)
+GPT2 = Entry("text", "gpt2", "logits, cache", OPTIMUM)
+T5 = Entry("text", "t5", "translation", OPTIMUM)
+# The tests need these too, but the table does not show them.
+UNLISTED = [E5_SMALL, SENTIMENT, SMOL, SMOL_4, SMOL_OPTIMUM, GPT2, T5]
 
 ENTRIES = [
     MINILM,
@@ -98,4 +117,4 @@ ENTRIES = [
     *_others("table", "xgboost", "classifier", [ONNXMLTOOLS]),
     *_others("table", "xgboost", "regressor", [ONNXMLTOOLS]),
 ]
-BY_NAME = {entry.name: entry for entry in [*ENTRIES, MINILM_12, RESNET_50]}
+BY_NAME = {entry.name: entry for entry in [*ENTRIES, *UNLISTED, MINILM_12, RESNET_50]}

@@ -8,6 +8,8 @@ import venv
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
+
 from tests.zoo import catalogue
 
 _HERE = Path(__file__).parent
@@ -25,8 +27,9 @@ _TODAY = (
     "pandas",
 )
 # pip's arguments for the exporters that cannot share that environment.
+_OPTIMUM = ("torch==2.13.0", "optimum-onnx[onnxruntime]~=0.1.0")  # It needs transformers 4.
 _REQUIREMENTS = {
-    catalogue.OPTIMUM: ("torch==2.13.0", "optimum-onnx[onnxruntime]~=0.1.0"),  # It needs transformers 4.
+    **dict.fromkeys([catalogue.OPTIMUM, catalogue.OPTIMUM_CLI], _OPTIMUM),
     catalogue.SILERO_5: ("--no-deps", "silero-vad==5.1.2"),
     catalogue.SILERO_6: ("--no-deps", "silero-vad==6.3"),
 }
@@ -47,6 +50,13 @@ def path_of(entry):
     return _MODELS / entry.name / "model.onnx"
 
 
+def exported(entry):
+    """The model's file, for a test. That is skipped if the zoo has not been made."""
+    if not path_of(entry).parent.exists():
+        pytest.skip("needs the exporters: run `python3 try.py zoo` once")
+    return path_of(entry)
+
+
 def built(entry):
     """The model's file, as a string. It is exported now if it has not been."""
     build([entry])
@@ -57,7 +67,7 @@ def build(entries):
     """Export those that are missing."""
     missing = {}
     for entry in entries:
-        if not path_of(entry).exists():
+        if not path_of(entry).parent.exists():
             missing.setdefault(_REQUIREMENTS.get(entry.exporter, _TODAY), []).append(entry.name)
     if not missing:
         return

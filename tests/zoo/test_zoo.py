@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.zoo import store
 from tests.zoo.catalogue import ENTRIES
 from tests.zoo.table import HEADER, row_of
 from tests.zoo.trial import try_out
@@ -22,8 +21,6 @@ LISTED = [
 
 @pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.name)
 async def test_model(entry):
-    if not store.path_of(entry).exists():
-        pytest.skip("needs the exporters: run `python3 try.py zoo` once")
     outcome = await try_out(entry)
     status = outcome.status
     assert (outcome.batches, outcome.pads) == (entry.batches, entry.pads), status.reason

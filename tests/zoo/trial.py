@@ -56,7 +56,7 @@ def awkward_calls(call, rng):
 
 
 async def try_out(entry):
-    path, rng = store.path_of(entry), np.random.default_rng(0)
+    path, rng = store.exported(entry), np.random.default_rng(0)
     bare = runner(path, optimised=True)
     # Bare ONNX Runtime takes only one row of this file.
     is_single = not entry.batches or entry.name == "llama-tokens-mean-dynamo-23"

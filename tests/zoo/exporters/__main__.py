@@ -9,6 +9,7 @@ from tests.zoo import catalogue
 
 MODULES = {
     **dict.fromkeys(catalogue.ALL, "with_torch"),
+    **dict.fromkeys(catalogue.COMMANDS, "with_command"),
     catalogue.OPTIMUM: "with_optimum",
     catalogue.SKL2ONNX: "tables",
     catalogue.ONNXMLTOOLS: "tables",

@@ -64,6 +64,7 @@ CLASSES = {
     ("text", "classifier"): "AutoModelForSequenceClassification",
     ("text", "token classifier"): "AutoModelForTokenClassification",
     ("text", "logits, cache"): "AutoModelForCausalLM",
+    ("text", "translation"): "AutoModelForSeq2SeqLM",
     ("vision", "classifier"): "AutoModelForImageClassification",
     ("vision", "segmentation"): "AutoModelForSemanticSegmentation",
     ("audio", "letters"): "AutoModelForCTC",
@@ -77,7 +78,10 @@ def transformer(entry):
     if "/" in entry.architecture:
         return auto.from_pretrained(entry.architecture).eval()
     config = transformers.AutoConfig.for_model(entry.architecture, **SETTINGS.get(entry.architecture, TEXT))
-    config.use_cache = entry.head == "logits, cache"
+    config.use_cache = entry.head in ("logits, cache", "translation")
+    if config.use_cache and entry.architecture in ("gpt2", "t5"):
+        # With small or tied random weights, a model only ever repeats its last token.
+        config.update({"tie_word_embeddings": False, "initializer_range": 0.2, "decoder_start_token_id": 0})
     return auto.from_config(config).eval()
 
 

@@ -8,6 +8,7 @@ TASKS = {
     ("text", "tokens"): "feature-extraction",
     ("text", "classifier"): "text-classification",
     ("text", "logits, cache"): "text-generation-with-past",
+    ("text", "translation"): "text2text-generation-with-past",
     ("vision", "classifier"): "image-classification",
 }
 
