@@ -24,6 +24,7 @@ nav:
       - inputs.md
       - batching.md
       - exports.md
+      - precision.md
       - plans.md
       - fences.md
       - memory.md

@@ -26,6 +26,7 @@ from aionn.types.errors import (
     WorkCancelledError,
 )
 from aionn.types.outputs import Outputs
+from aionn.types.precision import Precision, PrecisionStatus
 from aionn.types.report import Attempt, Measurement, Report
 from aionn.types.tensors import TensorSpec
 from aionn.types.usage import Health, Latency, Stats, Usage
@@ -59,6 +60,8 @@ __all__ = [
     "PendingOutput",
     "PlacedNode",
     "Plan",
+    "Precision",
+    "PrecisionStatus",
     "Priority",
     "Report",
     "ResourceExhaustedError",

@@ -18,6 +18,7 @@ from aionn.inputs import Table
 from aionn.loading.load import Progress, start_download
 from aionn.memory.memory import Memory
 from aionn.types.codes import Priority
+from aionn.types.precision import Precision
 from aionn.types.tensors import TensorSpec
 from aionn.types.usage import Health, Stats
 
@@ -48,6 +49,7 @@ async def load(
     session_options: Mapping[str, Any] | None = None,
     op_libraries: Iterable[str | os.PathLike[str]] | None = None,
     lazy: bool = False,
+    precision: str | Precision | None = None,
 ) -> CompiledModel:
     """Read a model and prepare it on the default engine.
 
@@ -60,7 +62,8 @@ async def load(
     matrix input, in the order of training, so that a table's columns go by name. `outputs` keeps only
     these, and drops the nodes that they do not need. `session_options` are ONNX Runtime's configuration
     entries and its "graph_optimization_level". `op_libraries` are shared libraries of custom ops.
-    With `lazy`, the model is only read, and its first call loads it.
+    With `lazy`, the model is only read, and its first call loads it. `precision` is "int8", "bf16" or a
+    `Precision`: it is used if it proves close enough to the original on `samples`, and faster.
     """
     return await _default_engine().load(
         source,
@@ -76,6 +79,7 @@ async def load(
         session_options=session_options,
         op_libraries=op_libraries,
         lazy=lazy,
+        precision=precision,
     )
 
 

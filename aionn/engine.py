@@ -34,6 +34,7 @@ from aionn.model import CallableModel
 from aionn.types.arguments import check_count, check_duration
 from aionn.types.codes import Priority
 from aionn.types.errors import BadDataError, BadStateError
+from aionn.types.precision import Precision, check_precision
 from aionn.types.tensors import TensorSpec
 from aionn.types.usage import Health, Stats, Usage
 
@@ -157,6 +158,7 @@ class Engine:
         session_options: Mapping[str, Any] | None = None,
         op_libraries: Iterable[str | os.PathLike[str]] | None = None,
         lazy: bool = False,
+        precision: str | Precision | None = None,
     ) -> CompiledModel:
         """Read a model and prepare it on this engine. See `aionn.load`."""
         check_priority(priority)
@@ -189,6 +191,7 @@ class Engine:
             outputs,
             check_settings(session_options, op_libraries),
             lazy,
+            check_precision(precision),
         )
         loading = Loading(self._runtime, self._pool, request)
         try:

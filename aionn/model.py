@@ -20,6 +20,7 @@ from aionn.types.arguments import check_count
 from aionn.types.codes import Priority
 from aionn.types.errors import BadStateError
 from aionn.types.outputs import Outputs
+from aionn.types.precision import PrecisionStatus
 from aionn.types.report import Measurement
 from aionn.types.tensors import TensorSpec
 from aionn.types.usage import Usage
@@ -74,6 +75,16 @@ class CallableModel:
             return verifier.status
         is_known = self._loaded.deployment.plan.steps
         return BatchingStatus(enabled=False, reason=None if is_known else f"{self.name} is not loaded yet.")
+
+    @property
+    def precision(self) -> PrecisionStatus:
+        """Whether it runs in a lower precision, with the measured error, and why or why not."""
+        return self._loaded.precision
+
+    @property
+    def weight_bytes(self) -> int:
+        """The size of its weights in the precision that it runs in, which counts toward `model_budget`."""
+        return self._loaded.weight_bytes
 
     def __repr__(self) -> str:
         return f"<CompiledModel {self.name}: {', '.join(self.inputs)} -> {', '.join(self.outputs)}>"

@@ -38,6 +38,13 @@ def set_switch_interval():
     sys.setswitchinterval(interval)
 
 
+@pytest.fixture
+def any_speed(monkeypatch):
+    """A lower precision is used whatever its speed, which depends on the machine and the moment."""
+    monkeypatch.setattr("aionn.loading.precision._CLEAR_GAIN", 0.001)
+    monkeypatch.setattr("aionn.loading.precision._SECONDS_TO_COMPARE", 0)
+
+
 @pytest.fixture(autouse=True)
 def unconfigured_structlog():
     """`capture_logs` leaves structlog configured, and it would then print every later test's events."""

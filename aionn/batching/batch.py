@@ -21,8 +21,9 @@ from aionn.scheduling.pool import WorkerPool
 from aionn.telemetry import log
 from aionn.telemetry.counters import Counters
 from aionn.types.codes import ResultCode
-from aionn.types.compare import difference
+from aionn.types.compare import difference, relative_error
 from aionn.types.errors import AionnError, BadDataError, OpFailedError, WorkCancelledError
+from aionn.types.precision import Precision
 
 Run = Callable[[StepContext, Values], Awaitable[Values]]
 
@@ -44,6 +45,7 @@ class BatchContext:
     Attributes:
         run_singly: Gives the results that batched ones must equal.
         is_remote: A device of the plan is in another process, which one call's input may kill.
+        precision: The lower one that the model runs in, if any.
         copies_on: The pool for large copies.
         complete: Takes a call with its results, or with its error.
         route: Takes back a call that must run another way, or that was stopped.
@@ -53,12 +55,20 @@ class BatchContext:
     run: Run
     run_singly: Run
     is_remote: bool
+    precision: Precision | None
     copies_on: WorkerPool
     counters: Counters
     complete: Callable[[Call, Values | None, AionnError | None], None]
     route: Callable[[Call], None]
     tuner: BatchSizeTuner
     running: set[object] = field(default_factory=set)
+
+    def difference(self, batched: Values, single: Values) -> str | None:
+        if self.precision is None:
+            return difference(batched, single)
+        # A last bit that differs may round to another integer, so they agree only within the precision.
+        error = relative_error([batched], [single])
+        return f"outputs differ by {error:.2g} of their size" if error > self.precision.max_error else None
 
     def route_alone(self, calls: Iterable[Call]) -> None:
         for call in calls:
@@ -194,7 +204,7 @@ class Batch:
             single = await shared.run_singly(
                 self._context.with_new_stats(), await self._inputs_of(rows, index)
             )
-            compare = partial(difference, answer, single)
+            compare = partial(shared.difference, answer, single)
             if (found := await context.offload_if_large(shared.copies_on, answer, compare)) is not None:
                 kind = "padded" if is_padded else "batched"
                 self._give_up(f"The {found} between a {kind} and a single run. {AVOID_DEVICE}", rows)

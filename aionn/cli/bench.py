@@ -1,4 +1,4 @@
-"""What `aionn bench` measures: a model under a number of callers, and on one device after another."""
+"""What `aionn bench` measures: a model under a number of callers, on other devices, in lower precision."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import numpy as np
 from rich.progress import TaskProgressColumn
 
 import aionn
-from aionn.cli.loading import ModelOptions, open_model
+from aionn.cli.loading import Inputs, LoadedModel, ModelOptions, open_model
 from aionn.cli.terminal import progress_bar
 from aionn.types.compare import OTHER_HARDWARE, difference
 
@@ -46,6 +46,46 @@ class Comparison:
     steps: int = 0
     load_time: float | None = None
     latency: float | None = None
+
+
+@dataclass(frozen=True)
+class PrecisionRow:
+    """It has no `results` if the precision is not in effect."""
+
+    precision: str
+    weight_bytes: int | None
+    results: Sequence[Timing]
+    error: float | None = None
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Bench:
+    loaded: LoadedModel
+    inputs: Inputs
+    results: Sequence[Timing]
+    devices: Sequence[Comparison]
+    precisions: Sequence[PrecisionRow]
+
+
+async def measure_loads(
+    model: aionn.CompiledModel, inputs: Mapping[str, Any], callers: int, seconds: float, timeout: float | None
+) -> list[Timing]:
+    call = partial(model.run, inputs, timeout=timeout)
+    return [await measure(call, count, seconds) for count in sorted({1, callers})]
+
+
+async def compare_precision(
+    options: ModelOptions, inputs: Inputs, callers: int, seconds: float, timeout: float | None
+) -> PrecisionRow:
+    """Its error is measured on the user's inputs, if they gave any."""
+    samples = inputs.values if len(inputs.made_up) < len(inputs.values) else None
+    async with open_model(replace(options, session={**options.session, "samples": samples})) as loaded:
+        model, status = loaded.model, loaded.model.precision
+        if status.kind is None:
+            return PrecisionRow(options.session["precision"].kind, None, (), status.error, status.reason)
+        results = await measure_loads(model, inputs.values, callers, seconds, timeout)
+        return PrecisionRow(status.kind, model.weight_bytes, results, status.error, status.reason)
 
 
 async def measure(call: Call, callers: int, seconds: float) -> Timing:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +11,14 @@ import typer
 
 import aionn
 from aionn.cli import views
-from aionn.cli.bench import Comparison, Timing, compare_devices, devices_to_compare, measure
+from aionn.cli.bench import (
+    Bench,
+    PrecisionRow,
+    compare_devices,
+    compare_precision,
+    devices_to_compare,
+    measure_loads,
+)
 from aionn.cli.dialect import Dialect
 from aionn.cli.files import check_destinations, parse_paths, save_output
 from aionn.cli.loading import InputOptions, Inputs, LoadedModel, ModelOptions, open_model, working
@@ -26,6 +33,8 @@ from aionn.cli.options import (
     Fallback,
     Files,
     Json,
+    LowerPrecision,
+    MaxError,
     Model,
     Name,
     OpLibraries,
@@ -85,6 +94,8 @@ def run(
     output: ChosenOutputs = None,
     session_option: SessionOptions = None,
     op_library: OpLibraries = None,
+    precision: LowerPrecision = None,
+    max_error: MaxError = None,
     device: Devices = None,
     fallback: Fallback = None,
     threads: Threads = None,
@@ -104,7 +115,7 @@ def run(
                 fallback,
                 threads,
                 name,
-                session_arguments(output, session_option, op_library),
+                session_arguments(output, session_option, op_library, precision, max_error),
             )
         ) as loaded:
             check_destinations(destinations, loaded.model.outputs)
@@ -126,6 +137,8 @@ def inspect(
     output: ChosenOutputs = None,
     session_option: SessionOptions = None,
     op_library: OpLibraries = None,
+    precision: LowerPrecision = None,
+    max_error: MaxError = None,
     device: Devices = None,
     fallback: Fallback = None,
     threads: Threads = None,
@@ -143,7 +156,7 @@ def inspect(
                 fallback,
                 threads,
                 name,
-                session_arguments(output, session_option, op_library),
+                session_arguments(output, session_option, op_library, precision, max_error),
             )
         ) as loaded:
             await loaded.settle()
@@ -182,6 +195,8 @@ def bench(
     output: ChosenOutputs = None,
     session_option: SessionOptions = None,
     op_library: OpLibraries = None,
+    precision: LowerPrecision = None,
+    max_error: MaxError = None,
     device: Devices = None,
     fallback: Fallback = None,
     threads: Threads = None,
@@ -192,20 +207,32 @@ def bench(
     dialect = Dialect.from_options(delimiter, decimal_comma, encoding)
     input_options = InputOptions(files or (), dim or (), seed, columns, dialect)
     options = ModelOptions(
-        model, device or None, fallback, threads, name, session_arguments(output, session_option, op_library)
+        model,
+        device or None,
+        fallback,
+        threads,
+        name,
+        session_arguments(output, session_option, op_library, precision, max_error),
     )
 
-    async def measure_all() -> tuple[LoadedModel, Inputs, list[Timing], list[Comparison]]:
+    # The precision is compared with the original, which the other tables show.
+    lowered, options = options, replace(options, session={**options.session, "precision": None})
+
+    async def measure_all() -> Bench:
         async with open_model(options) as loaded:
             inputs = input_options.complete(loaded.model.inputs)
             await loaded.settle()
-            call = partial(loaded.model.run, inputs.values, timeout=timeout)
             with inputs.explaining_refusal():
-                results = [await measure(call, count, seconds) for count in sorted({1, callers})]
+                results = await measure_loads(loaded.model, inputs.values, callers, seconds, timeout)
+        precisions = []
+        if precision is not None:
+            precisions = [PrecisionRow("original", loaded.model.weight_bytes, results)]
+            precisions.append(await compare_precision(lowered, inputs, callers, seconds, timeout))
         names = await devices_to_compare(options) if compare else []
-        return loaded, inputs, results, await compare_devices(options, names, inputs.values, seconds, timeout)
+        compared = await compare_devices(options, names, inputs.values, seconds, timeout)
+        return Bench(loaded, inputs, results, compared, precisions)
 
-    views.show_bench(*anyio.run(measure_all), as_json=as_json)
+    views.show_bench(anyio.run(measure_all), as_json=as_json)
 
 
 app.command()(serve)

@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+import aionn
+
 
 def positive_time(seconds: float | None) -> float | None:
     if seconds is not None and not 0 < seconds < math.inf:
@@ -15,12 +17,20 @@ def positive_time(seconds: float | None) -> float | None:
 
 
 def session_arguments(
-    outputs: list[str] | None, session_options: list[str] | None, op_libraries: list[str] | None
+    outputs: list[str] | None,
+    session_options: list[str] | None,
+    op_libraries: list[str] | None,
+    precision: str | None,
+    max_error: float | None,
 ) -> dict[str, Any]:
-    """Three options as keyword arguments of `load`."""
+    """These options as keyword arguments of `load`."""
     if malformed := [option for option in session_options or () if "=" not in option]:
         raise typer.BadParameter(f"--session-option wants KEY=VALUE, got {malformed[0]!r}")
+    if max_error is not None and precision is None:
+        raise typer.BadParameter("--max-error needs --precision")
+    bound = {} if max_error is None else {"max_error": max_error}
     return {
+        "precision": None if precision is None else aionn.Precision(precision, **bound),
         "outputs": outputs or None,
         "session_options": dict(option.split("=", 1) for option in session_options or ()),
         "op_libraries": op_libraries,
@@ -58,6 +68,13 @@ SessionOptions = Annotated[
 OpLibraries = Annotated[
     list[str] | None,
     typer.Option("--op-library", metavar="FILE", help="A shared library of custom ops. Repeatable."),
+]
+LowerPrecision = Annotated[
+    str | None,
+    typer.Option("--precision", metavar="int8|bf16", help="Use this if it proves accurate and faster."),
+]
+MaxError = Annotated[
+    float | None, typer.Option(metavar="SHARE", help="The error that --precision may have. Default: 0.1.")
 ]
 Devices = Annotated[
     list[str] | None,

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 import aionn
-from aionn.cli.bench import Comparison, Timing
+from aionn.cli.bench import Bench, Comparison, PrecisionRow, Timing
 from aionn.cli.loading import Inputs, LoadedModel
 from aionn.cli.terminal import duration, print_json, print_lines, print_table
 from aionn.cli.values import dtype_name, jsonable, preview, range_text, type_json, type_text
@@ -60,19 +60,14 @@ def show_model(loaded: LoadedModel, *, as_json: bool) -> None:
     print_lines(f"{model.plan}\n\n{_loaded_text(loaded)}")
 
 
-def show_bench(
-    loaded: LoadedModel,
-    inputs: Inputs,
-    results: Sequence[Timing],
-    compared: Sequence[Comparison],
-    *,
-    as_json: bool,
-) -> None:
+def show_bench(bench: Bench, *, as_json: bool) -> None:
+    loaded, inputs, results, compared = bench.loaded, bench.inputs, bench.results, bench.devices
     if as_json:
         details = {
             "inputs": _inputs_json(inputs),
             "results": [asdict(result) for result in results],
             "devices": [asdict(row) for row in compared],
+            "precisions": [asdict(row) for row in bench.precisions],
         }
         print_json(_model_json(loaded) | details)
         return
@@ -86,9 +81,23 @@ def show_bench(
     print_lines(f"{_loaded_text(loaded)} Devices: {devices}. Threads: {loaded.threads}.")
     if fell_back := sum(result.fell_back for result in results):
         print_lines(f"Calls that fell back to the CPU: {fell_back:,}.")
+    if bench.precisions:
+        print_lines("")
+        header = "Precision", "p50", f"Calls/s of {results[-1].callers}", "Speed", "Weights", "Error"
+        print_table(header, (_precision_row(row, results[-1]) for row in bench.precisions))
+        print_lines(bench.precisions[-1].reason or "")
     if compared:
         print_lines("")
         print_table(("Device", "Nodes on it", "Steps", "Load", "p50", "Note"), map(_comparison_row, compared))
+
+
+def _precision_row(row: PrecisionRow, original: Timing) -> tuple[str, ...]:
+    error = "" if row.error is None else f"{row.error:.2g}"
+    if not row.results or row.weight_bytes is None:
+        return row.precision, "not used", "", "", "", error
+    rate = row.results[-1].calls_per_second
+    speed, weights = f"{rate / original.calls_per_second:.2f} x", f"{row.weight_bytes / 1e6:,.1f} MB"
+    return row.precision, duration(row.results[0].latency["p50"]), f"{rate:,.1f}", speed, weights, error
 
 
 def _comparison_row(row: Comparison) -> tuple[str, ...]:
@@ -129,11 +138,14 @@ def _inputs_json(inputs: Inputs) -> dict[str, Any]:
 
 
 def _loaded_text(loaded: LoadedModel) -> str:
-    return f"Loaded {loaded.model.name} in {duration(loaded.load_time)}."
+    precision = f" {reason}" if (reason := loaded.model.precision.reason) else ""
+    return f"Loaded {loaded.model.name} in {duration(loaded.load_time)}.{precision}"
 
 
 def _model_json(loaded: LoadedModel) -> dict[str, Any]:
-    return {"model": loaded.model.name, "threads": loaded.threads, "load_time": loaded.load_time}
+    facts = {"model": loaded.model.name, "threads": loaded.threads, "load_time": loaded.load_time}
+    status = loaded.model.precision
+    return facts | ({"precision": asdict(status)} if status.reason else {})
 
 
 def _spec_json(spec: aionn.TensorSpec) -> dict[str, Any]:

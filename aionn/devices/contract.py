@@ -200,6 +200,13 @@ class Device(abc.ABC):
         """
         return self.prepare(graph)
 
+    def in_bf16(self) -> Device | None:
+        """A device that computes float32 in bf16 on the same hardware, or None if that cannot.
+
+        It is asked after `open`, and must not block. Give one object each time, with a name of its own.
+        """
+        return None
+
     def allocate(self, dtype: np.dtype[Any], shape: tuple[int | None, ...] | None) -> DeviceTensor | None:
         """Make device memory, or return None if it has none. None in `shape` is an unknown dimension."""
         return None

@@ -14,6 +14,7 @@ from aionn.execution.runtime import OpenDevice
 from aionn.execution.steps import ComputeStep
 from aionn.planning import Plan
 from aionn.scheduling.pool import WorkerPool
+from aionn.types.precision import Precision
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -28,6 +29,7 @@ class Deployment:
         first: What runs the first step, if a device does.
         cpu_step: The only step, if the whole model is on `cpu`.
         inline: Runs the model on the calling thread, if its cost does not depend on its data.
+        precision: What it computes in, if that is lower than the model's own.
         fell_back: Its devices could not prepare the model, so it is on the CPU.
     """
 
@@ -40,6 +42,7 @@ class Deployment:
     first: DeviceRunner | None = None
     cpu_step: ComputeStep | None = None
     inline: InlineRunner | None = None
+    precision: Precision | None = None
     batcher: Batcher | None = None
     fell_back: bool = False
 

@@ -133,8 +133,11 @@ def finish(model: LoadedModel, call: Call, results: Values | None, error: AionnE
         call.move(DONE)
         if call.timer is not None:
             runtime.clock.cancel(call.timer)
-        if lease and lease.fell_back and stats.attempts:
-            stats.fell_back = True
+        if lease and (lease.fell_back or lease.precision) and stats.attempts:
+            stats.fell_back |= lease.fell_back
+            # The CPU runs a graph in int8 as it is, but only a device has bf16.
+            kind = lease.precision.kind if lease.precision else None
+            stats.precision = None if stats.fell_back and kind == "bf16" else kind
         if error is None:
             assert results is not None
             model.counters.succeeded(seconds)

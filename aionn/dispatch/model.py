@@ -22,6 +22,7 @@ from aionn.inputs import ColumnMatcher
 from aionn.planning import Plan
 from aionn.telemetry.counters import Counters
 from aionn.types.errors import BadStateError
+from aionn.types.precision import PrecisionStatus
 from aionn.types.report import Measurement
 from aionn.types.tensors import TensorSpec
 from aionn.types.usage import Usage
@@ -58,6 +59,7 @@ class LoadedModel:
         background_jobs: The engine's own runs, which no caller waits for, each with the signal of its end.
         pins: Its allocated memory and its open bursts. While it has any, it is not unloaded.
         used_at: When its last call ended.
+        weight_bytes: What it takes of the engine's budget while it is loaded.
         refusal: Why it takes no more calls.
     """
 
@@ -73,6 +75,8 @@ class LoadedModel:
         self.pins: weakref.WeakSet[object] = weakref.WeakSet()
         self.lease_dropped: Signal[None] = Signal()
         self.used_at = 0.0
+        self.weight_bytes = graph.weight_bytes
+        self.precision = PrecisionStatus()
         self.profiles = Profiles()
         self.counters = Counters()
         self.calls: dict[Call, Deployment | None] = {}

@@ -25,6 +25,7 @@ class CallStats:
     spans: list[Span] | None = None
     queued_time = driver_time = 0.0
     device_time: float | None = None
+    precision: str | None = None
     batch_size = threads = 1
     transfers = 0
 
@@ -57,6 +58,7 @@ class CallStats:
             fenced=self.fenced,
             batch_size=self.batch_size,
             inline=self.inline,
+            precision=self.precision,
             transfers=self.transfers,
             queued_time=self.queued_time + batch_wait,
             driver_time=self.driver_time,

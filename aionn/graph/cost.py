@@ -36,6 +36,7 @@ _SIZING_INPUTS: dict[tuple[str, str], tuple[int, ...]] = {
     **{("", op): (1,) for op in _SECOND_INPUT_DECIDES.split()},
     **{("ai.onnx.ml", op): () for op in _CLASSICAL.split()},
     **{("", op): (4,) for op in ("GRU", "LSTM", "RNN")},
+    **{("com.microsoft", op): () for op in ("MatMulIntegerToFloat", "MatMulNBits")},
     ("", "ConstantOfShape"): (0,),
     ("", "Pad"): (1, 3),
     ("", "Range"): (0, 1, 2),

@@ -46,6 +46,11 @@ def stream_model(model: ModelProto) -> Iterator[Chunk]:
         yield from _delimited(ModelProto.GRAPH_FIELD_NUMBER, part)
 
 
+def with_weights(skeleton: ModelProto, blobs: Blobs) -> list[Chunk]:
+    """The complete model as one file."""
+    return _Encoder(blobs).encode(skeleton, depth=-1)
+
+
 class _Encoder:
     """With `blobs`, stubs get their data back. Without, they are written as they are."""
 
@@ -119,7 +124,7 @@ def _write(skeleton: ModelProto, blobs: Blobs, mapped: bool, stack: contextlib.E
         if no_room is not None:
             raise no_room
         return _write_with_weight_files(skeleton, blobs, stack.enter_context(_scratch_folder()))
-    copy = store(_Encoder(blobs).encode(skeleton, depth=-1) if stubs else [skeleton.SerializeToString()])
+    copy = store(with_weights(skeleton, blobs) if stubs else [skeleton.SerializeToString()])
     if isinstance(copy, MemoryBlob):
         return copy.data
     if path := copy.descriptor_path():

@@ -39,9 +39,33 @@ def make_up_inputs(
     }
 
 
-def valid_looking_inputs(specs: Mapping[str, TensorSpec]) -> dict[str, Any]:
+def valid_looking_inputs(specs: Mapping[str, TensorSpec], seed: int = 0) -> dict[str, Any]:
     """Made-up inputs of a usual size, as a driver takes them."""
-    return {name: read_value(specs[name], value) for name, value in make_up_inputs(specs, {}, {}, 0).items()}
+    return {
+        name: read_value(specs[name], value) for name, value in make_up_inputs(specs, {}, {}, seed).items()
+    }
+
+
+def varied_inputs(
+    specs: Mapping[str, TensorSpec], vocabularies: Mapping[str, int], count: int
+) -> list[dict[str, Any]]:
+    """So many different calls. An input in `vocabularies` gets ids from all over that many.
+
+    Floats have both signs in every other call. In the rest they are positive, which more models accept.
+    """
+    calls = [valid_looking_inputs(specs, seed) for seed in range(count)]
+    random = np.random.default_rng(0)
+    for at, call in enumerate(calls):
+        for name, value in call.items():
+            if not isinstance(value, np.ndarray) or "mask" in name.lower():
+                continue
+            if name in vocabularies and value.dtype.kind in "iu" and value.any():
+                value[...] = random.integers(
+                    min(vocabularies[name], np.iinfo(value.dtype).max), size=value.shape
+                )
+            elif value.dtype.kind == "f" and value.size > 1 and at % 2:
+                value[...] = random.standard_normal(value.shape)
+    return calls
 
 
 def _open_axes(spec: TensorSpec) -> Iterator[tuple[int, str]]:

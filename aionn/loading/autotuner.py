@@ -5,21 +5,16 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextvars import Context
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 
 from aionn.dispatch.deployment import Deployment
-from aionn.dispatch.model import LoadedModel
-from aionn.execution.context import StepContext, Values
+from aionn.execution.context import Values
 from aionn.execution.fallback import Runnable
-from aionn.execution.options import Options
-from aionn.execution.stats import CallStats
 from aionn.inputs.samples import valid_looking_inputs
-from aionn.scheduling.write_off import end_on
-from aionn.telemetry import log
-from aionn.types.codes import Priority, ResultCode
+from aionn.loading.trials import Trials
+from aionn.types.codes import ResultCode
 from aionn.types.compare import OTHER_HARDWARE, difference
 from aionn.types.errors import AionnError, BadStateError, WorkCancelledError
 from aionn.types.report import Measurement
@@ -28,14 +23,12 @@ Speeds = Mapping[str, float]
 """What the planner is to assume of devices that declare no speed."""
 
 # Enough to win every node that it supports, unless the hand-off would eat the gain.
-_FAVOURED = 8.0
+FAVOURED = 8.0
 # Another plan takes over only if it is faster by more than noise.
 _CLEAR_GAIN = 0.95
 _FEWEST_ROUNDS = 3
 _MOST_ROUNDS = 25
 _SECONDS_TO_COMPARE = 1.0
-# Made-up inputs may send a model into an endless loop.
-_LONGEST_RUN = 60.0
 
 
 @dataclass(eq=False)
@@ -68,16 +61,12 @@ class Autotuner:
     """
 
     def __init__(
-        self,
-        model: LoadedModel,
-        deploy: Callable[[Speeds], Deployment],
-        samples: Sequence[Values] | None,
-        variables: Context,
+        self, trials: Trials, deploy: Callable[[Speeds], Deployment], samples: Sequence[Values] | None
     ) -> None:
-        self._model, self._deploy, self._samples = model, deploy, samples
-        self.context = StepContext(Options(None, Priority.LOW, None), CallStats(), variables, 0.0)
+        self._trials, self._deploy, self._samples = trials, deploy, samples
+        self._model, self._context, self._log = trials.model, trials.context, trials.log
         self.conclusive = True
-        self.current = _Candidate.of(model.deployment, {})
+        self.current = _Candidate.of(trials.model.deployment, {})
         self._candidates = [self.current]
         self._expected: list[Values] = []
 
@@ -90,8 +79,8 @@ class Autotuner:
                 self.conclusive, first.note = False, obstacle
                 return (first.measurement(chosen=True),)
             for device in devices:
-                if (seconds := await self._try_plan(device, {device: _FAVOURED})) < math.inf:
-                    measured[device] = max(first.seconds / seconds, 0.01) if first.note is None else _FAVOURED
+                if (seconds := await self._try_plan(device, {device: FAVOURED})) < math.inf:
+                    measured[device] = max(first.seconds / seconds, 0.01) if first.note is None else FAVOURED
             # The winner may leave nodes to the CPU that another device computes faster.
             if sum(speed > 1 for speed in measured.values()) > 1 and not self._model.deployment.plan.simple:
                 await self._try_plan(", ".join(measured), measured)
@@ -117,7 +106,7 @@ class Autotuner:
             # A model that its user keeps in other processes must not be tried in this one.
             is_on_hosts = all(map(model.runtime.is_host, deployment.devices.values()))
             if not (is_on_hosts or deployment.is_remote) and deployment.runner is not None:
-                reference = await deployment.runner.fallback.plan(self.context)
+                reference = await deployment.runner.fallback.plan(self._context)
             for sample in self._samples:
                 first, _ = await self._run(reference, sample)
                 second, _ = await self._run(reference, sample)
@@ -132,42 +121,31 @@ class Autotuner:
 
     async def _try_plan(self, label: str, speeds: Speeds) -> float:
         """The candidate's time, or infinity if it is not right."""
-        self.context.raise_if_stopped()
-        budget, nbytes = self._model.runtime.budget, self._model.graph.weight_bytes
-        budget.take(nbytes)
+        deploy, nbytes = partial(self._deploy, speeds), self._model.weight_bytes
         try:
-            return await self._try_with_room(label, speeds)
-        finally:
-            budget.give_back(nbytes)
-
-    async def _try_with_room(self, label: str, speeds: Speeds) -> float:
-        model, current = self._model, self.current
-        try:
-            preparing = model.runtime.loads.call(lambda: self._deploy(speeds))
-            end_on(self.context.stopped, model.runtime.loads, preparing, lambda late: late.programs.close())
-            unused = await preparing
+            async with self._trials.deployed(deploy, nbytes) as unused:
+                return await self._judge(label, speeds, unused)
         except AionnError as error:
-            self.context.raise_if_stopped()
+            self._context.raise_if_stopped()
             self._note_failure(error)
             self._candidates.append(candidate := _Candidate((label,), speeds))
             self._reject(candidate, f"it cannot prepare the model: {error}")
             return math.inf
-        try:
-            candidate = _Candidate.of(unused, speeds)
-            if candidate.devices != current.devices:
-                self._candidates.append(candidate)
-                await self._compare([current, candidate])
-                if candidate.seconds < _CLEAR_GAIN * current.seconds:
-                    self.current, unused = candidate, await model.swap(unused)
-                return candidate.seconds
-            if label in current.devices:
-                await self._compare([current])
-                return current.seconds
-            note = "it supports no part that would pay for its hand-off"
-            self._candidates.append(_Candidate((label,), speeds, note=note))
-            return math.inf
-        finally:
-            await unused.programs.retire()
+
+    async def _judge(self, label: str, speeds: Speeds, unused: list[Deployment]) -> float:
+        current, candidate = self.current, _Candidate.of(unused[0], speeds)
+        if candidate.devices != current.devices:
+            self._candidates.append(candidate)
+            await self._compare([current, candidate])
+            if candidate.seconds < _CLEAR_GAIN * current.seconds:
+                self.current, unused[0] = candidate, await self._model.swap(unused[0])
+            return candidate.seconds
+        if label in current.devices:
+            await self._compare([current])
+            return current.seconds
+        note = "it supports no part that would pay for its hand-off"
+        self._candidates.append(_Candidate((label,), speeds, note=note))
+        return math.inf
 
     async def _compare(self, candidates: list[_Candidate]) -> None:
         """They take turns, so that a noisy moment hits both. One that fails or is wrong drops out."""
@@ -188,7 +166,7 @@ class Autotuner:
             try:
                 results, seconds = await self._run(candidate.plan, sample)
             except AionnError as error:
-                self.context.raise_if_stopped()
+                self._context.raise_if_stopped()
                 self._note_failure(error)
                 return f"it failed: {error}"
             if check and (found := difference(results, expected, OTHER_HARDWARE)) is not None:
@@ -198,17 +176,8 @@ class Autotuner:
         return None
 
     async def _run(self, plan: Runnable | None, sample: Values) -> tuple[Values, float]:
-        """The time includes every hand-off, but not the wait behind other calls."""
         assert plan is not None
-        clock = self._model.runtime.clock
-        with self.context.with_new_stats().scope() as context:
-            context.arrival = perf_counter()
-            timer = clock.call_at(context.arrival + _LONGEST_RUN, context.expire)
-            try:
-                results = await plan.run(context, sample, {})
-            finally:
-                clock.cancel(timer)
-        return results, perf_counter() - context.arrival - context.stats.queued_time
+        return await self._trials.run(plan, sample)
 
     def _note_failure(self, error: AionnError) -> None:
         # These two are how a device refuses a graph, which it would do again.
@@ -218,6 +187,3 @@ class Autotuner:
         if candidate.note is None:
             self._log(logging.WARNING, "placement.faulty", devices=list(candidate.devices), reason=reason)
         candidate.seconds, candidate.note = math.inf, reason
-
-    def _log(self, level: int, event: str, **fields: object) -> None:
-        log.emit(level, event, self.context.variables, model=self._model.graph.name, **fields)

@@ -1,4 +1,4 @@
-"""The files in `cache_dir`: compiled programs and measurements, safe to share between processes.
+"""The files in `cache_dir`: compiled programs, measurements and int8 models, safe to share between processes.
 
 A record is a line with the SHA-256 of the JSON that follows it. It is replaced in one step, and names
 its payload by content, so a reader sees a whole entry or none. Anything else is a miss.
@@ -19,11 +19,12 @@ from time import perf_counter
 from typing import Any
 
 from aionn.devices.contract import Device, Program
-from aionn.graph import Graph
+from aionn.graph import Graph, read_graph
 from aionn.graph.declarations import has_doubtful_declarations
 from aionn.graph.divisions import risky_divisions
 from aionn.graph.settings import SessionSettings
-from aionn.graph.storage import Blob, FileBlob, Span, blocks, pin_file
+from aionn.graph.storage import Blob, FileBlob, Span, blocks, pin_file, write_all
+from aionn.graph.writing import with_weights
 from aionn.telemetry import log
 from aionn.types.errors import BadDataError
 
@@ -122,17 +123,49 @@ class Cache:
                 program = driver.prepare(graph)
                 self._warn(error)
             else:
-                self._store(key, scratch)
+                self._store("compiled", key, scratch, {})
             return program
         finally:
             with contextlib.suppress(OSError):
                 scratch.unlink()
 
-    def _store(self, key: str, scratch: Path) -> None:
+    def read_model(self, kind: str, key: str) -> tuple[Any, Graph | None] | None:
+        """What `write_model` stored."""
+        if (record := self.read(kind, key)) is None:
+            return None
+        if record["payload"] is None:
+            return record, None
+        path = self._root / kind / key / record["payload"]
+        with contextlib.suppress(BadDataError):
+            graph = read_graph(path)
+            # Checked after it is open, so that a file which is swapped in meanwhile is not believed.
+            if _payload_name(path) == path.name:
+                return record, graph
+        return None
+
+    def write_model(self, kind: str, key: str, record: dict[str, Any], graph: Graph | None) -> None:
+        """A record, and with it a complete model if there is one."""
+        try:
+            scratch = self._scratch(kind, key)
+        except OSError as error:
+            return self._warn(error)
+        try:
+            if graph is not None:
+                with scratch.open("wb", buffering=0) as file:
+                    write_all(file.fileno(), with_weights(graph._skeleton, graph._blobs))
+            self._store(kind, key, scratch, record)
+        except OSError as error:
+            self._warn(error)
+        finally:
+            with contextlib.suppress(OSError):
+                scratch.unlink()
+        return None
+
+    def _store(self, kind: str, key: str, scratch: Path, record: dict[str, Any]) -> None:
         try:
             if (payload := _payload_name(scratch)) is not None:
                 os.replace(scratch, scratch.with_name(payload))
-            self.write("compiled", key, {"payload": payload})
+            self.write(kind, key, {"payload": payload, **record})
             for other in scratch.parent.iterdir():
                 is_old = other.suffix == ".tmp" and time.time() - other.stat().st_mtime > _ABANDONED_SECONDS
                 if is_old or (other.suffix == ".bin" and other.name != payload):

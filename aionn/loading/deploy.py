@@ -17,12 +17,16 @@ from aionn.execution.inline import InlineRunner
 from aionn.execution.plans import SimplePlan
 from aionn.execution.runner import DeviceRunner
 from aionn.execution.steps import ComputeStep
+from aionn.graph import Graph
 from aionn.loading.plan_builder import PlanBuilder, Ranked
+from aionn.types.precision import Precision
 
 
-def deploy(model: LoadedModel, builder: PlanBuilder, offered: Ranked) -> Deployment:
-    """Blocks. If it fails, it leaves nothing open."""
-    runtime, graph = model.runtime, model.graph
+def deploy(
+    model: LoadedModel, graph: Graph, builder: PlanBuilder, offered: Ranked, precision: Precision | None
+) -> Deployment:
+    """`graph` is the model in that `precision`. Blocks. If it fails, it leaves nothing open."""
+    runtime = model.runtime
     try:
         prepared = builder.prepare(graph, offered, whole_model=True)
     except BaseException:
@@ -44,7 +48,7 @@ def deploy(model: LoadedModel, builder: PlanBuilder, offered: Ranked) -> Deploym
             if runtime.inline and graph.fixed_cost and isinstance(first.program, CpuProgram):
                 inline = InlineRunner(first.program.sessions, runtime.cpu.pool.counters)
     deployment = Deployment(
-        plan, builder.programs, devices, pools, can_fence, runner, first, cpu_step, inline
+        plan, builder.programs, devices, pools, can_fence, runner, first, cpu_step, inline, precision
     )
     return with_batcher(model, deployment)
 
@@ -58,6 +62,7 @@ def with_batcher(model: LoadedModel, deployment: Deployment) -> Deployment:
         run=runner.run,
         run_singly=runner.run if deployment.takes_own_runs else runner.run_on_hosts,
         is_remote=deployment.is_remote,
+        precision=deployment.precision,
         copies_on=model.runtime.cpu.pool,
         counters=model.counters,
         complete=partial(flow.guarded, flow.complete, model),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -20,7 +21,7 @@ from aionn.loading.loader import Loader
 from aionn.loading.model_pool import ModelPool
 from aionn.loading.naming import name_of_file
 from aionn.loading.placement import Placement, Request
-from aionn.types.errors import BadDataError, WorkCancelledError, as_aionn_error
+from aionn.types.errors import BadDataError, UnavailableDeviceError, WorkCancelledError, as_aionn_error
 
 T = TypeVar("T")
 Progress = Callable[[int, int | None], object]
@@ -79,10 +80,14 @@ class Loading:
         opened = [await self._await(runtime.open(device)) for device in self._request.devices]
         if isinstance(source, str) and source.startswith("hf://"):
             source = await self._await(start_download(source, None, self._stopped))
-        model = await self._await(runtime.loads.call(lambda: self._read(source, opened), "reading the model"))
+        bf16 = await self._in_bf16(opened)
+        read = partial(self._read, source, opened, bf16)
+        model = await self._await(runtime.loads.call(read, "reading the model"))
         try:
             if not self._request.lazy:
                 await self._await(model.loader.load())
+                if self._request.precision is not None:  # So that its answers do not change later.
+                    await self._await(model.measured)
             runtime.register(model)
         except Exception:
             await ended(model.close("its load ended"))
@@ -92,7 +97,23 @@ class Loading:
         await runtime.logs_sent()
         return model
 
-    def _read(self, source: ModelSource, opened: list[OpenDevice]) -> LoadedModel:
+    async def _in_bf16(self, opened: list[OpenDevice]) -> list[OpenDevice] | str:
+        """If bf16 is asked for, the devices that stand for `opened` in it, or why there are none."""
+        request, runtime = self._request, self._runtime
+        if request.precision is None or request.precision.kind != "bf16":
+            return []
+        twins = [twin for device in opened if (twin := device.driver.in_bf16()) is not None]
+        try:
+            if not twins and not request.explicit:
+                twins += filter(None, [(await self._await(runtime.open("openvino"))).driver.in_bf16()])
+        except UnavailableDeviceError as error:
+            return f"bf16 needs OpenVINO here. {error}"
+        nowhere = "no device here has bf16. OpenVINO has it on a CPU with AVX-512 BF16 or AMX. Try int8."
+        return [await self._await(runtime.open(twin)) for twin in twins] or nowhere
+
+    def _read(
+        self, source: ModelSource, opened: list[OpenDevice], bf16: list[OpenDevice] | str
+    ) -> LoadedModel:
         request = self._request
         if missing := [path for path in request.settings.libraries if not os.path.isfile(path)]:
             raise BadDataError(f"op_libraries names {missing[0]!r}, which is not a file")
@@ -114,7 +135,7 @@ class Loading:
             if (batching := request.batching) is not None:
                 check_fills(graph, batching.pad or {})
                 check_axes(graph, batching.axes or {})
-            placement = Placement(model, request, opened, self._context)
+            placement = Placement(model, request, opened, bf16, self._context)
         except BaseException:
             graph.close()  # Or the error's traceback would keep its files open.
             raise

@@ -188,4 +188,4 @@ class Loader:
         await old.programs.retire()
         self._pool.remove(model)
         self.is_loaded = self._is_charged = False
-        model.runtime.budget.give_back(model.graph.weight_bytes)
+        model.runtime.budget.give_back(model.weight_bytes)

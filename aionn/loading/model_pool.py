@@ -43,7 +43,7 @@ class ModelPool:
                 self._runtime.clock.cancel(timer)
 
     def check_size(self, model: LoadedModel) -> None:
-        if (nbytes := model.graph.weight_bytes) > self._budget.limit:
+        if (nbytes := model.weight_bytes) > self._budget.limit:
             raise ResourceExhaustedError(
                 f"{model.graph.name} has {nbytes:,} bytes of weights, but the engine's model_budget is "
                 f"{self._budget.limit:,}. Raise the budget.",
@@ -58,7 +58,7 @@ class ModelPool:
         try:
             arrived = perf_counter()
             await unless_stopped(ahead, stopped)
-            while not self._budget.try_take(model.graph.weight_bytes):
+            while not self._budget.try_take(model.weight_bytes):
                 self._refuse_if_hopeless(model, max(arrived, self._found_room_at))
                 # Never wait for an unload alone: it may be behind a load that is behind this one in the line.
                 change = self._evict() or Signal()
@@ -70,8 +70,8 @@ class ModelPool:
             ahead.when_done(mine.settle)
 
     def _refuse_if_hopeless(self, model: LoadedModel, waiting_since: float) -> None:
-        pinned = sum(other.graph.weight_bytes for other in self._loaded.copy() if other.pins)
-        if pinned + model.graph.weight_bytes > self._budget.limit:
+        pinned = sum(other.weight_bytes for other in self._loaded.copy() if other.pins)
+        if pinned + model.weight_bytes > self._budget.limit:
             cause = "have allocated memory or an open burst. Close those"
         elif perf_counter() > waiting_since + _LONGEST_WAIT:
             cause = f"have been busy for {_LONGEST_WAIT:g} s. Try again later"

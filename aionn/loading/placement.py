@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import copy
+import hashlib
 import logging
+import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -23,16 +26,21 @@ from aionn.execution.programs import ProgramSet
 from aionn.execution.runtime import OpenDevice
 from aionn.execution.stuck import DeviceStuck, why_stuck
 from aionn.graph import ModelSource
+from aionn.graph.int8 import VERSION
 from aionn.graph.settings import SessionSettings
+from aionn.graph.writing import PROTOBUF_LIMIT
 from aionn.inputs import is_table
-from aionn.loading.autotuner import Autotuner, Speeds
+from aionn.loading.autotuner import FAVOURED, Autotuner, Speeds
 from aionn.loading.cache import Cache
 from aionn.loading.deploy import deploy
 from aionn.loading.plan_builder import PlanBuilder
+from aionn.loading.precision import Outcome, PrecisionTuner, Variant, original_runs
+from aionn.loading.trials import Trials
 from aionn.planning import Plan
 from aionn.telemetry import log
 from aionn.types.codes import ResultCode
-from aionn.types.errors import BadDataError, as_aionn_error
+from aionn.types.errors import AionnError, BadDataError, WorkCancelledError, as_aionn_error
+from aionn.types.precision import Precision, PrecisionStatus
 from aionn.types.report import Measurement
 
 
@@ -52,14 +60,21 @@ class Request:
     outputs: Any
     settings: SessionSettings
     lazy: bool
+    precision: Precision | None
 
 
 class Placement:
-    """Makes the deployments of one model. The constructor, `best_deployment` and `deploy` block."""
+    """Makes the deployments of one model. The constructor and `best_deployment` block."""
 
     def __init__(
-        self, model: LoadedModel, request: Request, opened: list[OpenDevice], context: contextvars.Context
+        self,
+        model: LoadedModel,
+        request: Request,
+        opened: list[OpenDevice],
+        bf16: list[OpenDevice] | str,
+        context: contextvars.Context,
     ) -> None:
+        """`bf16` are the devices to use if that precision proves good, or why there are none."""
         runtime = self._runtime = model.runtime
         self._model, self._request, self._context = model, request, context
         self._cache = None if request.cache_dir is None else Cache(request.cache_dir)
@@ -68,13 +83,29 @@ class Placement:
             # A device that declares itself slower than `reference`, such as a software GPU, must be named.
             slowest = runtime.reference.driver.speed or 0.0
             opened = [d for d in opened if not runtime.is_host(d) and (d.driver.speed or 1.0) > slowest]
-        self.devices = opened
+        self.devices: Sequence[OpenDevice] = opened
         # Every load of the model gets these, whatever is registered later.
         self._ops = runtime.custom_ops.copy()
-        self._speeds: Speeds = {}
+        self._variant = Variant(model.graph, opened, {})
+        self._bf16: Variant | str = (
+            bf16
+            if isinstance(bf16, str)
+            else Variant(
+                model.graph,
+                [*bf16, *filter(runtime.is_host, opened)],
+                {device.name: FAVOURED for device in bf16},
+            )
+        )
+        # The precision that is asked for until it has been measured, and then the one in effect.
+        self._untried = request.precision
+        self._precision: Precision | None = None
+        self._results: tuple[Measurement, ...] = ()
         self._unmeasured = [device.name for device in opened if device.driver.speed is None]
         if (request.explicit and len(opened) < 2) or any(d.driver._runs_only_for_callers for d in opened):
             self._unmeasured = []
+        if self._untried is not None:
+            model.precision = PrecisionStatus(reason=f"{self._untried.kind} has not been measured yet.")
+            self._recall_precision()
 
     def best_deployment(self) -> Deployment:
         """By what has been measured, at an earlier load of this model or in the cache."""
@@ -82,47 +113,119 @@ class Placement:
         is_unknown = self._unmeasured and not measured.done
         record = cache.read("measured", self._key(cache)) if cache and is_unknown else None
         if record is not None:
-            self._speeds = record["speeds"]
+            self._variant = self._variant._replace(speeds=record["speeds"])
         try:
-            for device in self.devices if self._request.fallback else ():
+            for device in self._variant.devices if self._request.fallback else ():
                 if not self._runtime.is_host(device) and (reason := why_stuck(self._runtime, device)):
                     raise DeviceStuck(f"device {device.name!r} is stuck: {reason}")
-            deployment = self.deploy(self._speeds)
+            deployment = self._deploy(self._variant, self._precision)
         except Exception as failure:
             return self._on_hosts_instead(failure)
         if record is not None:
             results = (Measurement(**{**one, "devices": tuple(one["devices"])}) for one in record["results"])
-            measured.settle(tuple(results))
+            self._results, self._unmeasured = tuple(results), []
         return deployment
-
-    def deploy(self, speeds: Speeds) -> Deployment:
-        builder = self._new_builder(speeds)
-        # The CPU first, because a tie goes to the earliest.
-        ranked = [(d, 0) for d in sorted(self.devices, key=lambda device: device is not self._runtime.cpu)]
-        if not self._request.explicit:
-            ranked = [*builder.hosts(), *ranked]
-        elif self._request.fallback:
-            ranked += [entry for entry in builder.hosts(rank=1) if entry[0] not in self.devices]
-        return deploy(self._model, builder, ranked)
 
     def start_measuring(self) -> None:
         model = self._model
-        if not self._unmeasured or model.measured.done:
-            model.measured.settle(())
+        if not (self._unmeasured or self._untried) or model.measured.done:
+            model.measured.settle(self._results)
             return
-        tuner = Autotuner(model, self.deploy, self._samples, self._context)
-        model.add_background_job(tuner.context, model.measured)
-        measuring = Fiber(self._measure(tuner))
+        trials = Trials(model, self._context)
+        model.add_background_job(trials.context, model.measured)
+        measuring = Fiber(self._measure(trials))
         measuring.when_done(lambda: model.measured.follow(measuring))
 
-    async def _measure(self, tuner: Autotuner) -> tuple[Measurement, ...]:
-        results = await tuner.run(self._unmeasured)
-        self._speeds = tuner.current.speeds
-        if (cache := self._cache) is not None and tuner.conclusive:
-            record = {"speeds": self._speeds, "results": [asdict(result) for result in results]}
-            await self._runtime.background.call(lambda: cache.write("measured", self._key(cache), record))
+    def _deploy(self, variant: Variant, precision: Precision | None = None) -> Deployment:
+        builder = self._new_builder(variant.speeds)
+        # The CPU first, because a tie goes to the earliest.
+        ranked = [(d, 0) for d in sorted(variant.devices, key=lambda device: device is not self._runtime.cpu)]
+        if not self._request.explicit:
+            ranked = [*builder.hosts(), *ranked]
+        elif self._request.fallback:
+            ranked += [entry for entry in builder.hosts(rank=1) if entry[0] not in variant.devices]
+        return deploy(self._model, variant.graph, builder, ranked, precision)
+
+    def _deploy_for_trials(self, variant: Variant) -> Deployment:
+        if not any(device.driver._runs_only_for_callers for device in variant.devices):
+            return self._deploy(variant)
+        builder = self._new_builder({})
+        return deploy(self._model, variant.graph, builder, builder.hosts(), None)
+
+    async def _measure(self, trials: Trials) -> tuple[Measurement, ...]:
+        """The devices first, since a lower precision must beat the best of them."""
+        if self._unmeasured:
+            tuner = Autotuner(
+                trials, lambda speeds: self._deploy(self._variant._replace(speeds=speeds)), self._samples
+            )
+            self._results = await tuner.run(self._unmeasured)
+            self._variant = self._variant._replace(speeds=tuner.current.speeds)
+            if (cache := self._cache) is not None and tuner.conclusive:
+                record = {"speeds": self._variant.speeds, "results": [asdict(each) for each in self._results]}
+                await self._runtime.background.call(lambda: cache.write("measured", self._key(cache), record))
+        if (wanted := self._untried) is not None:
+            with contextlib.suppress(WorkCancelledError):  # The model was closed.
+                await self._lower_precision(trials, wanted)
         await self._runtime.logs_sent()
-        return results
+        return self._results
+
+    async def _lower_precision(self, trials: Trials, wanted: Precision) -> None:
+        model = self._model
+        tuner = PrecisionTuner(trials, wanted, self._samples, self._variant, self._deploy_for_trials)
+        outcome = await tuner.run(self._bf16, self._ops)
+        if (variant := outcome.variant) is not None:
+            try:
+                async with trials.deployed(
+                    lambda: self._deploy(variant, wanted), variant.graph.weight_bytes
+                ) as unused:
+                    unused[0] = await model.swap(unused[0])
+                self._runtime.budget.give_back(model.weight_bytes - variant.graph.weight_bytes)
+            except AionnError as error:
+                trials.context.raise_if_stopped()
+                outcome = Outcome(
+                    original_runs(f"{wanted.kind} could not be loaded: {error}."), lasting=False
+                )
+        self._adopt(outcome)
+        if (cache := self._cache) is not None and outcome.lasting:
+            await self._runtime.background.call(lambda: self._remember_precision(cache, outcome))
+
+    def _adopt(self, outcome: Outcome) -> None:
+        model, status = self._model, outcome.status
+        if outcome.variant is not None:
+            self._variant, self._precision, self._unmeasured = outcome.variant, self._untried, []
+            model.weight_bytes = outcome.variant.graph.weight_bytes
+        model.precision, self._untried = status, None
+        level = logging.INFO if status.kind else logging.WARNING
+        log.emit(level, "precision", self._context, model=model.graph.name, **asdict(status))
+
+    def _remember_precision(self, cache: Cache, outcome: Outcome) -> None:
+        graph = outcome.variant.graph if outcome.variant and outcome.status.kind == "int8" else None
+        if graph is None or graph.weight_bytes < PROTOBUF_LIMIT - graph._skeleton.ByteSize():
+            cache.write_model(
+                "precision", self._precision_key(cache), {"status": asdict(outcome.status)}, graph
+            )
+
+    def _recall_precision(self) -> None:
+        cache = self._cache
+        if cache is None or (found := cache.read_model("precision", self._precision_key(cache))) is None:
+            return
+        (record, graph), original = found, self._model.graph
+        status, variant = PrecisionStatus(**record["status"]), None
+        if graph is not None:
+            graph.name, graph._settings = original.name, original._settings
+            variant = Variant(graph, self.devices, {})
+        elif status.kind == "bf16" and isinstance(self._bf16, Variant):
+            variant = self._bf16
+        if (variant is None) == (status.kind is None):
+            self._adopt(Outcome(status, variant))
+
+    def _precision_key(self, cache: Cache) -> str:
+        assert self._request.precision is not None
+        kind, bound = self._request.precision.kind, float(self._request.precision.max_error)
+        twins = (
+            [] if isinstance(self._bf16, str) else [device.driver.version for device in self._bf16.devices]
+        )
+        return self._key(cache, VERSION, kind, bound, twins, _digest(self._samples))
 
     def _new_builder(self, speeds: Speeds) -> PlanBuilder:
         earlier = self._model.deployment.programs
@@ -133,7 +236,7 @@ class Placement:
     def _on_hosts_instead(self, failure: Exception) -> Deployment:
         runtime, name = self._runtime, self._model.graph.name
         error = as_aionn_error(failure, f"preparing {name}")
-        if not self._request.fallback or all(map(runtime.is_host, self.devices)):
+        if not self._request.fallback or all(map(runtime.is_host, self._variant.devices)):
             raise error from error.__cause__
         self._unmeasured = []
         builder = self._new_builder({})
@@ -141,8 +244,9 @@ class Placement:
         quarantine.entered |= error.code is ResultCode.DEAD_OBJECT and any(
             d.driver.remote for d in self.devices
         )
-        deployment = deploy(self._model, builder, builder.hosts(quarantined=quarantine.entered))
-        for device in self.devices:
+        hosts = builder.hosts(quarantined=quarantine.entered)
+        deployment = deploy(self._model, self._variant.graph, builder, hosts, self._precision)
+        for device in self._variant.devices:
             device.pool.counters.fallbacks += not runtime.is_host(device)
         log.emit(
             logging.WARNING, "fallback", self._context, model=name, code=error.code.name, reason=str(error)
@@ -151,7 +255,7 @@ class Placement:
             deployment, plan=_with_reason(deployment.plan, f"fallback at load: {error}"), fell_back=True
         )
 
-    def _key(self, cache: Cache) -> str:
+    def _key(self, cache: Cache, *more: object) -> str:
         runtime, request = self._runtime, self._request
         drivers = [(d.name, d.driver.version or d.driver.description) for d in (runtime.cpu, *self.devices)]
         shapes = [
@@ -166,7 +270,7 @@ class Placement:
             shapes,
             sorted(self._ops),
         )
-        return cache.key(self._model.graph, *facts)
+        return cache.key(self._model.graph, *facts, *more)
 
 
 def _read_samples(model: LoadedModel, samples: Any) -> list[Values] | None:
@@ -181,6 +285,10 @@ def _read_samples(model: LoadedModel, samples: Any) -> list[Values] | None:
     if any(bindings.has_memory or bindings.pending for bindings in bound):
         raise BadDataError("samples must be arrays, not Memory or the outputs of events")
     return [copy.deepcopy(bindings.read()) for bindings in bound]
+
+
+def _digest(samples: Sequence[Values] | None) -> str | None:
+    return None if samples is None else hashlib.sha256(pickle.dumps(samples, protocol=5)).hexdigest()
 
 
 def _with_reason(plan: Plan, reason: str) -> Plan:

@@ -26,6 +26,7 @@ class Report:
         fenced: It was started with dependencies, and its plan has no dynamic temporary.
         batch_size: How many calls shared its run.
         inline: It ran on the event loop.
+        precision: The lower precision that it ran in. None for the original, as after a fallback from bf16.
         transfers: The tensors that were copied between the host and the memory of a device.
         queued_time: Waiting for a worker or a batch.
         driver_time: Inside drivers.
@@ -38,6 +39,7 @@ class Report:
     fenced: bool = False
     batch_size: int = 1
     inline: bool = False
+    precision: str | None = None
     transfers: int = 0
     queued_time: float = 0.0
     driver_time: float = 0.0

@@ -97,7 +97,7 @@ async def test_shared_inputs_of_the_same_bytes_and_another_type_stay_apart(engin
 
 
 async def test_quantized_minilm_scales_by_its_whole_batch(engine):
-    path = await aionn.download(models.MINILM.replace("model.onnx", "model_quantized.onnx"))
+    path = await aionn.download(models.QUANTIZED_MINILM)
     model = await engine.load(path, batch=True)
     assert "DynamicQuantizeLinear" in model.batching.reason
     calls = [models.tokens(1, 8, seed) for seed in range(3)]

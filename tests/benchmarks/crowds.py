@@ -72,7 +72,7 @@ def on_threads(source, inputs):
 
 
 @contextlib.asynccontextmanager
-async def contenders(work):
+async def contenders(work, precision=None):
     """By (kind, setting), a context manager that gives an async function for one call."""
     turns = itertools.cycle(work.inputs).__next__
     found = {}
@@ -102,7 +102,9 @@ async def contenders(work):
         )
     with pool:
         async with aionn.Engine() as engine:
-            add(AIONN, (await engine.load(work.source, batch=True)).run)
+            model = await engine.load(work.source, batch=True, precision=precision)
+            assert model.precision.kind == precision, model.precision
+            add(AIONN, model.run)
             yield found
 
 

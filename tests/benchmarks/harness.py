@@ -17,7 +17,7 @@ from time import perf_counter, process_time
 import psutil
 
 _ROOT = Path(__file__).parents[2]
-_UNITS = {"µs": 1e6, "ms": 1e3, "s": 1, "MB": 1e-6, "calls/s": 1}
+_UNITS = {"µs": 1e6, "ms": 1e3, "s": 1, "MB": 1e-6, "calls/s": 1, "tokens/s": 1, "": 1}
 _IDLE_SHARE = 0.15
 
 
@@ -45,6 +45,8 @@ class Figure:
 
     def _amount(self, value):
         scaled = value * _UNITS[self.unit]
+        if not self.unit:
+            return f"{value:.4g}"
         return f"{scaled:,.0f} {self.unit}" if scaled >= 100 else f"{scaled:.3g} {self.unit}"
 
 

@@ -53,6 +53,20 @@ async def load_time(path, batch):
     return perf_counter() - began
 
 
+async def memory_in_use(path, precision, cache_dir):
+    """The load time, and what the process has gained once calls have read all over the vocabulary."""
+    import aionn
+
+    before, began = memory_now(), perf_counter()
+    model = await aionn.load(path, precision=precision, cache_dir=cache_dir)
+    loaded = perf_counter() - began
+    assert model.precision.kind == precision, model.precision
+    for ids in np.random.default_rng(0).integers(30_000, size=(300, 1, 16)):
+        await model(ids, np.ones_like(ids), np.zeros_like(ids))
+    await quiet()
+    return {"load": loaded, "held": memory_now() - before}
+
+
 async def burst(path, shapes, batch):
     """The time and the peak memory of 64 calls at once, on a model that has only been warmed up."""
     import aionn

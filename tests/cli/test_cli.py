@@ -242,6 +242,19 @@ def test_bench_measures_one_caller_and_many(cli):
     assert "Calls/s" in cli("bench m.onnx --seconds 0.01 --no-compare").out
 
 
+def test_precision_is_used_and_compared(cli, any_speed):
+    onnx.save(models.mlp(2, 256), "m.onnx")
+    assert cli("run m.onnx --precision int8 --json").json["report"]["precision"] == "int8"
+    line = "bench m.onnx --callers 2 --seconds 0.01 --no-compare --precision int8"
+    original, lowered = cli(f"{line} --json").json["precisions"]
+    assert (original["precision"], lowered["precision"]) == ("original", "int8")
+    assert lowered["weight_bytes"] < 0.3 * original["weight_bytes"]
+    assert 0 < lowered["error"] < 0.1
+    assert [result["callers"] for result in lowered["results"]] == [1, 2]
+    assert "It runs as int8" in cli(line).out
+    assert "not used" in cli(f"{line} --max-error 0.00001").out
+
+
 def test_bench_compares_the_devices_that_are_given(cli):
     write_model(ADD)
     line = "bench m.onnx --callers 1 --seconds 0.01 -d cpu -d reference"

@@ -302,7 +302,7 @@ def test_minilm(minilm_path):
 
 
 async def test_quantized_minilm():
-    path = await aionn.download(models.MINILM.replace("model.onnx", "model_quantized.onnx"))
+    path = await aionn.download(models.QUANTIZED_MINILM)
     assert "(DynamicQuantizeLinear) takes its scale" in follow_rows(outlined(path)).refusal
 
 

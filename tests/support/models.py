@@ -6,6 +6,7 @@ import onnx.parser
 from onnx import numpy_helper
 
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
+QUANTIZED_MINILM = MINILM.replace("model.onnx", "model_quantized.onnx")
 PIPER = "hf://rhasspy/piper-voices/en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
 

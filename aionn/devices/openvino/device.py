@@ -62,7 +62,8 @@ class OpenVinoDevice(Device, NeverFreedInChild):
         self._device = device.upper()
         self._threads = threads if self._device == "CPU" else None
         self._config = {**_PRECISIONS[precision], **(config or {})}
-        self._precision = precision
+        self._precision, self._own_config = precision, config
+        self._in_bf16: Device | None = None
         self.name = name_or(name, "openvino" if self._device == "CPU" else f"openvino:{device}")
         self.workers = self._threads or 1
 
@@ -76,7 +77,18 @@ class OpenVinoDevice(Device, NeverFreedInChild):
         self._compiler = Compiler(ov, core, self._device, self._config, self._threads)
         self.description = f"OpenVINO {ov.__version__.partition('-')[0]} on {hardware[0]}, {self._precision}"
         self.version = repr((FORMAT, ov.__version__, hardware, self._threads, sorted(self._config.items())))
+        if self._precision != "bf16" and any("'BF16'" in fact for fact in hardware):
+            self._in_bf16 = OpenVinoDevice(
+                self._device,
+                precision="bf16",
+                threads=self._threads,
+                config=self._own_config,
+                name=f"{self.name}:bf16",
+            )
         process.watch(self)
+
+    def in_bf16(self) -> Device | None:
+        return self._in_bf16
 
     def supports(self, node: ir.Node) -> bool:
         from aionn.devices.openvino.support import supports  # It imports onnx-ir, which is slow.

@@ -22,7 +22,7 @@ from aionn.graph.opsets import schema_of
 _RULES = {**layout.RULES, **gathers.RULES, **arithmetic.RULES, **layers.RULES, **attention.RULES}
 _SCALES_BY_ALL = (
     "takes its scale from the whole tensor, so one call's numbers change another's",
-    "Load the model's float32 file instead, or one that is statically quantized.",
+    "Load the model's float32 file with precision='int8' instead.",
 )
 _SIZED_BY_DATA = (
     "gives a result whose size depends on all the data",

@@ -84,7 +84,7 @@ class SizeRules:
         if op_type in BROADCASTING and len(shapes) == len(operands) and self._opsets[""] >= 7:
             return [self._broadcast(shapes)]
         if op_type == "MatMul" and len(shapes) == 2 and min(map(len, shapes)) >= 2:
-            return [[*self._broadcast([shape[:-2] for shape in shapes]), first[-2], shapes[1][-1]]]
+            return [self._product(*shapes)]
         if op_type == "Einsum" and len(shapes) == len(operands):
             return [self._einsum(node, shapes)]
         if op_type == "Expand" and (wanted := operands[-1].elements) is not None:
@@ -100,6 +100,16 @@ class SizeRules:
         if op_type in _POOLS:
             return [[*first[:2], *[None] * len(first[2:])]]
         return []
+
+    def quantized_product(self, node: FlatNode, operands: Sequence[Operand]) -> tuple[Size, ...] | None:
+        """The shape that ONNX Runtime's `MatMulIntegerToFloat` or `MatMulNBits` gives."""
+        left, right, *_ = *(operand.shape for operand in operands), None, None
+        if node.proto.op_type == "MatMulNBits":
+            right = node.attribute("K").i, node.attribute("N").i
+        return self._product(left, right) if left and right and len(right) >= 2 else None
+
+    def _product(self, left: Sequence[Size], right: Sequence[Size]) -> tuple[Size, ...]:
+        return (*self._broadcast([left[:-2], right[:-2]]), *left[-2:-1], right[-1])
 
     def _named(self, elements: Array) -> list[Size]:
         return [self._symbols.unknown() if size is None else size for size in elements.flat]

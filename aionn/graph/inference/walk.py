@@ -34,6 +34,8 @@ from aionn.graph.specs import UNKNOWN, element_type, numpy_dtype, spec_of, type_
 from aionn.graph.weights import is_stub
 from aionn.types.tensors import Array, Shape, TensorSpec
 
+# Each with the input that has the type of its result.
+_QUANTIZED_PRODUCTS = {"MatMulIntegerToFloat": 2, "MatMulNBits": 0}
 _FOLLOWED_TYPES = (np.dtype(np.int64), np.dtype(np.int32), np.dtype(np.bool_))
 _cached_type = functools.lru_cache(maxsize=4096)(type_of)
 
@@ -115,6 +117,10 @@ class Inference:
         if node.bodies:
             outputs = control.infer_outputs(node, inputs, self._model.opsets[""], self._body)
             outputs = outputs or list(map(without_shape, self._ask_onnx(node, inputs)))
+        elif node.proto.domain == "com.microsoft" and node.proto.op_type in _QUANTIZED_PRODUCTS:
+            shape = self._rules.quantized_product(node, self._operands(node))
+            typed = inputs[_QUANTIZED_PRODUCTS[node.proto.op_type] :][:1]
+            outputs = [TensorSpec("", each.dtype, shape) for each in typed]
         else:
             outputs = self._ask_onnx(node, inputs) or self._guess_types(node, inputs)
         outputs += [UNKNOWN] * (len(node.outputs) - len(outputs))

@@ -1,0 +1,216 @@
+"""Lower precision by measurement: try it on samples, and use it only if it is close enough and faster."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from functools import partial
+from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
+
+from aionn.dispatch.deployment import Deployment
+from aionn.execution.context import Values
+from aionn.execution.fallback import Runnable
+from aionn.execution.runtime import OpenDevice
+from aionn.graph import Graph
+from aionn.graph.int8 import Form, Layers, Quantized
+from aionn.inputs.samples import varied_inputs
+from aionn.loading.trials import Trials
+from aionn.types.compare import relative_error
+from aionn.types.errors import AionnError, BadDataError
+from aionn.types.precision import Precision, PrecisionStatus
+from aionn.types.tensors import Array
+
+_MADE_UP_SAMPLES = 8
+_EXAMPLE_ROWS = 256
+# The shares of the layers to leave in float32, until the error is small enough.
+_KEPT_SHARES = (0, 1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2)
+# A smaller gain is not worth any loss of accuracy.
+_CLEAR_GAIN = 1.1
+_TIMED_SAMPLES = 4
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 25
+_SECONDS_TO_COMPARE = 0.4
+
+
+class Variant(NamedTuple):
+    """A model in one precision: its graph, and the devices to offer it to, with what speeds."""
+
+    graph: Graph
+    devices: Sequence[OpenDevice]
+    speeds: Mapping[str, float]
+
+
+class Outcome(NamedTuple):
+    """`variant` is None if the original stays. A result that is not `lasting` may be other next time."""
+
+    status: PrecisionStatus
+    variant: Variant | None = None
+    lasting: bool = True
+
+
+class _Tried(NamedTuple):
+    variant: Variant
+    what: str
+    error: float
+    speedup: float
+
+
+class PrecisionTuner:
+    """`deploy` prepares a variant for the engine's own runs, and `original` is the one that serves now."""
+
+    def __init__(
+        self,
+        trials: Trials,
+        wanted: Precision,
+        samples: Sequence[Values] | None,
+        original: Variant,
+        deploy: Callable[[Variant], Deployment],
+    ) -> None:
+        self._trials, self._wanted, self._original, self._deploy = trials, wanted, original, deploy
+        self._samples, self._is_made_up = samples or [], samples is None
+        self._expected: list[Values] = []
+        self._tried: list[_Tried] = []
+
+    async def run(self, bf16: Variant | str, python_ops: Collection[tuple[str, str]]) -> Outcome:
+        """`bf16` is the model on the devices that have that precision, or why there are none."""
+        trials, graph, kind = self._trials, self._original.graph, self._wanted.kind
+        if kind == "bf16" and isinstance(bf16, str):
+            return Outcome(original_runs(bf16), lasting=False)
+        doing = "the original could not be run on " + self._inputs
+        try:
+            layers = await trials.in_background(lambda: Layers(graph, lambda *op: op in python_ops))
+            if kind == "int8" and not layers:
+                return Outcome(
+                    original_runs("it has no large product with float32 weights, from opset 10 on.")
+                )
+            if self._is_made_up:
+                make = partial(varied_inputs, graph.inputs, layers.vocabularies(), _MADE_UP_SAMPLES)
+                self._samples = await trials.in_background(make)
+            async with self._reference() as reference:
+                self._expected = [(await trials.run(reference, sample))[0] for sample in self._samples]
+                if math.isnan(await trials.in_background(partial(relative_error, *[self._expected] * 2))):
+                    raise BadDataError("it gave only zeros or numbers that are not finite")
+                doing = f"{kind} could not be run"
+                if kind == "int8":
+                    await self._try_int8(reference, layers)
+                elif isinstance(bf16, Variant):
+                    await self._try(reference, bf16, f"on {', '.join(bf16.speeds)}")
+        except AionnError as error:
+            trials.context.raise_if_stopped()
+            advice = " Pass `samples` to load." if self._is_made_up and not doing.startswith(kind) else ""
+            return Outcome(original_runs(f"{doing}: {error}.{advice}"), lasting=False)
+        return self._best()
+
+    @property
+    def _inputs(self) -> str:
+        count = len(self._samples)
+        return "made-up inputs" if self._is_made_up else f"{count} sample{'s' * (count != 1)}"
+
+    @contextlib.asynccontextmanager
+    async def _reference(self) -> AsyncIterator[Runnable]:
+        deployment = self._trials.model.deployment
+        if deployment.takes_own_runs and deployment.runner is not None:
+            yield deployment.runner.plan
+        else:
+            async with self._plan(self._original) as plan:
+                yield plan
+
+    @contextlib.asynccontextmanager
+    async def _plan(self, variant: Variant) -> AsyncIterator[Runnable]:
+        async with self._trials.deployed(partial(self._deploy, variant), variant.graph.weight_bytes) as (
+            new,
+        ):
+            assert new.runner is not None
+            yield new.runner.plan
+
+    async def _try_int8(self, reference: Runnable, layers: Layers) -> None:
+        trials, examples = self._trials, await self._examples(layers)
+        for form in Form:
+            quantize = partial(Quantized, layers, form, examples, trials.context.raise_if_stopped)
+            quantized = await trials.in_background(quantize)
+            for kept in sorted(
+                {math.ceil(share * len(quantized)) for share in _KEPT_SHARES} - {len(quantized)}
+            ):
+                graph = await trials.in_background(partial(quantized.graph, kept))
+                what = f"in {len(quantized) - kept} of {len(layers)} layers, with {form.value}"
+                tried = await self._try(reference, Variant(graph, self._original.devices, {}), what)
+                # More layers in float32 would only be slower.
+                if self._is_close(tried) or tried.speedup < self._speedup_to_beat:
+                    break
+            if len(self._tried) == 1 and self._is_close(tried) and tried.speedup >= _CLEAR_GAIN:
+                break
+
+    async def _examples(self, layers: Layers) -> dict[str, Array]:
+        """Rows of what the products get on the samples."""
+        trials, samples = self._trials, self._samples[:_EXAMPLE_ROWS]
+        if not layers.tapped:
+            return {}
+        graph, taps = await trials.in_background(partial(layers.with_taps, _EXAMPLE_ROWS // len(samples)))
+        runs = []
+        async with self._plan(self._original._replace(graph=graph)) as plan:
+            for sample in samples:
+                results, _ = await trials.run(plan, sample)
+                runs.append({name: results[tap] for name, tap in taps.items()})
+        return await trials.in_background(lambda: {n: np.concatenate([run[n] for run in runs]) for n in taps})
+
+    async def _try(self, reference: Runnable, variant: Variant, what: str) -> _Tried:
+        trials = self._trials
+        async with self._plan(variant) as plan:
+            results = [(await trials.run(plan, sample))[0] for sample in self._samples]
+            error = await trials.in_background(partial(relative_error, results, self._expected))
+            self._tried.append(_Tried(variant, what, error, await self._speedup(reference, plan)))
+        return self._tried[-1]
+
+    async def _speedup(self, reference: Runnable, plan: Runnable) -> float:
+        """The plans take turns, so that a noisy moment hits both, and each sample's best time counts."""
+        samples = self._samples[:: math.ceil(len(self._samples) / _TIMED_SAMPLES)]
+        best, began = np.full((2, len(samples)), math.inf), perf_counter()
+        for rounds in range(1, _MOST_ROUNDS + 1):
+            for side, at in np.ndindex(best.shape):
+                _, seconds = await self._trials.run((reference, plan)[side], samples[at])
+                best[side, at] = min(best[side, at], seconds)
+            speedup = float(best[0].sum() / best[1].sum())
+            # Noise must not cost the user the precision, so a narrow miss gets more time.
+            patience = 4 if 1 / _CLEAR_GAIN < speedup < _CLEAR_GAIN else 1
+            if rounds >= _FEWEST_ROUNDS and perf_counter() - began > patience * _SECONDS_TO_COMPARE:
+                break
+        return speedup
+
+    def _is_close(self, tried: _Tried) -> bool:
+        return tried.error <= self._wanted.max_error
+
+    @property
+    def _speedup_to_beat(self) -> float:
+        return max([_CLEAR_GAIN, *(each.speedup for each in self._tried if self._is_close(each))])
+
+    def _best(self) -> Outcome:
+        kind, bound = self._wanted.kind, self._wanted.max_error
+        if not self._tried:
+            return Outcome(original_runs("its weights are not all finite."))
+        measured = f"on {self._inputs}"
+        advice = " Pass `samples` to load, to measure on real ones." if self._is_made_up else ""
+        close, fast = (
+            [each for each in self._tried if test(each)]
+            for test in (self._is_close, lambda each: each.speedup >= _CLEAR_GAIN)
+        )
+        if good := [each for each in close if each.speedup >= _CLEAR_GAIN]:
+            best = max(good, key=lambda each: each.speedup)
+            reason = f"It runs as {kind} {best.what}. The error was measured {measured}.{advice}"
+            status = PrecisionStatus(kind=kind, error=best.error, speedup=best.speedup, reason=reason)
+            return Outcome(status, best.variant)
+        if fast or not close:
+            best = min(fast or self._tried, key=lambda each: each.error)
+            why = f"{kind} has an error of {best.error:.2g} {measured}, and max_error is {bound:g}.{advice}"
+        else:
+            best = max(close, key=lambda each: each.speedup)
+            why = f"{kind} gains nothing on this machine: it is {best.speedup:.2f} times as fast {measured}."
+        # A busy machine may have spoilt the timing.
+        return Outcome(original_runs(why, best), lasting=not close)
+
+
+def original_runs(why: str, tried: _Tried | None = None) -> PrecisionStatus:
+    reason = f"The original runs, because {why}"
+    return PrecisionStatus(error=tried and tried.error, speedup=tried and tried.speedup, reason=reason)
