@@ -20,6 +20,7 @@ import pytest
 
 import aionn
 from aionn.cli import main
+from tests.support import models
 from tests.support.measured import Unrated
 
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
