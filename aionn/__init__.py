@@ -2,7 +2,7 @@
 
 from aionn.batching.settings import Batching, BatchingStatus
 from aionn.concurrency.events import Event, PendingOutput
-from aionn.default import allocate, download, health, list_devices, load, register_op, stats
+from aionn.default import allocate, download, health, list_devices, load, load_generator, register_op, stats
 from aionn.devices import Device
 from aionn.devices.registry import DeviceInfo
 from aionn.dispatch.executions import Burst, Execution
@@ -10,6 +10,9 @@ from aionn.engine import CompiledModel, Engine
 from aionn.memory.copying import copy
 from aionn.memory.memory import Memory
 from aionn.planning import PlacedNode, Plan, Step, Temporary
+from aionn.sequences.generator import Generator
+from aionn.sequences.session import Session
+from aionn.sequences.stream import Stream
 from aionn.types.codes import Priority, ResultCode
 from aionn.types.errors import (
     AionnError,
@@ -25,6 +28,7 @@ from aionn.types.errors import (
     UnmappableError,
     WorkCancelledError,
 )
+from aionn.types.generation import GeneratorStats, StreamReport
 from aionn.types.outputs import Outputs
 from aionn.types.precision import Precision, PrecisionStatus
 from aionn.types.report import Attempt, Measurement, Report
@@ -48,6 +52,8 @@ __all__ = [
     "Engine",
     "Event",
     "Execution",
+    "Generator",
+    "GeneratorStats",
     "Health",
     "Latency",
     "Measurement",
@@ -66,8 +72,11 @@ __all__ = [
     "Report",
     "ResourceExhaustedError",
     "ResultCode",
+    "Session",
     "Stats",
     "Step",
+    "Stream",
+    "StreamReport",
     "Temporary",
     "TensorSpec",
     "UnavailableDeviceError",
@@ -80,6 +89,7 @@ __all__ = [
     "health",
     "list_devices",
     "load",
+    "load_generator",
     "register_op",
     "stats",
 ]

@@ -9,14 +9,15 @@ from typing import Any
 
 from aionn.batching.settings import Batching
 from aionn.concurrency import loops
-from aionn.concurrency.signals import Signal
 from aionn.devices.contract import Device
 from aionn.devices.registry import DeviceInfo, survey
 from aionn.engine import CompiledModel, Engine
-from aionn.graph import ModelSource
+from aionn.graph import ModelSource, fetch
+from aionn.graph.hub import Progress
 from aionn.inputs import Table
-from aionn.loading.load import Progress, start_download
+from aionn.loading.load import download_with
 from aionn.memory.memory import Memory
+from aionn.sequences.generator import Generator
 from aionn.types.codes import Priority
 from aionn.types.precision import Precision
 from aionn.types.tensors import TensorSpec
@@ -50,6 +51,7 @@ async def load(
     op_libraries: Iterable[str | os.PathLike[str]] | None = None,
     lazy: bool = False,
     precision: str | Precision | None = None,
+    state: Mapping[str, str] | None = None,
 ) -> CompiledModel:
     """Read a model and prepare it on the default engine.
 
@@ -63,7 +65,8 @@ async def load(
     these, and drops the nodes that they do not need. `session_options` are ONNX Runtime's configuration
     entries and its "graph_optimization_level". `op_libraries` are shared libraries of custom ops.
     With `lazy`, the model is only read, and its first call loads it. `precision` is "int8", "bf16" or a
-    `Precision`: it is used if it proves close enough to the original on `samples`, and faster.
+    `Precision`: it is used if it proves close enough to the original on `samples`, and faster. `state` maps
+    inputs to the outputs that feed them in the next call of a `Session`.
     """
     return await _default_engine().load(
         source,
@@ -80,6 +83,22 @@ async def load(
         op_libraries=op_libraries,
         lazy=lazy,
         precision=precision,
+        state=state,
+    )
+
+
+async def load_generator(
+    source: str | os.PathLike[str], *, max_streams: int = 16, max_length: int | None = None, **options: Any
+) -> Generator:
+    """Load a language model, or an encoder with its decoder, on the default engine.
+
+    `source` is a decoder's file, its folder, or "hf://owner/repo" with or without a path. `max_streams`
+    streams run at once, and further ones wait. `max_length` bounds the tokens of each, its prompt included.
+    By default it is what the model was made for, or less if the cache would take over a quarter of the
+    engine's `memory_limit`. `options` are those of `load`, such as `precision` and `devices`.
+    """
+    return await _default_engine().load_generator(
+        source, max_streams=max_streams, max_length=max_length, **options
     )
 
 
@@ -108,13 +127,11 @@ async def download(url: str, progress: Progress | None = None) -> Path:
 
     `progress(done_bytes, total_bytes_or_None)` is called from another thread.
     """
-    stopped: Signal[None] = Signal()
-    fetched = start_download(url, progress, stopped)
-    try:
-        await loops.wait(fetched)
-    finally:
-        stopped.settle()
-    return fetched.result()
+
+    def work(check_stop: Progress) -> Path:
+        return fetch(url, lambda *counts: (check_stop(*counts), progress and progress(*counts)))
+
+    return await download_with(work, f"downloading {url}")
 
 
 async def list_devices() -> list[DeviceInfo]:

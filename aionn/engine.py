@@ -31,6 +31,7 @@ from aionn.loading.placement import Request
 from aionn.memory.budget import Budget
 from aionn.memory.memory import Memory
 from aionn.model import CallableModel
+from aionn.sequences.generator import Generator, open_generator
 from aionn.types.arguments import check_count, check_duration
 from aionn.types.codes import Priority
 from aionn.types.errors import BadDataError, BadStateError
@@ -159,6 +160,7 @@ class Engine:
         op_libraries: Iterable[str | os.PathLike[str]] | None = None,
         lazy: bool = False,
         precision: str | Precision | None = None,
+        state: Mapping[str, str] | None = None,
     ) -> CompiledModel:
         """Read a model and prepare it on this engine. See `aionn.load`."""
         check_priority(priority)
@@ -192,6 +194,7 @@ class Engine:
             check_settings(session_options, op_libraries),
             lazy,
             check_precision(precision),
+            dict(state) if isinstance(state, Mapping) else state,
         )
         loading = Loading(self._runtime, self._pool, request)
         try:
@@ -200,6 +203,17 @@ class Engine:
             loading.abandon()
             raise
         return CompiledModel(self, ModelHandle(loading.result.result(), priority))
+
+    async def load_generator(
+        self,
+        source: str | os.PathLike[str],
+        *,
+        max_streams: int = 16,
+        max_length: int | None = None,
+        **options: Any,
+    ) -> Generator:
+        """Load a model that generates tokens on this engine. See `aionn.load_generator`."""
+        return await open_generator(self._runtime, self.load, source, max_streams, max_length, options)
 
     async def allocate(
         self, roles: Iterable[TensorSpec], shape: Sequence[int | None] | None = None

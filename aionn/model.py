@@ -16,6 +16,7 @@ from aionn.dispatch.streaming import stream
 from aionn.inputs import Table, is_table
 from aionn.inputs.samples import make_up_inputs
 from aionn.planning import Plan
+from aionn.sequences.session import Session
 from aionn.types.arguments import check_count
 from aionn.types.codes import Priority
 from aionn.types.errors import BadStateError
@@ -194,12 +195,23 @@ class CallableModel:
         """Free its weights, once the calls that have begun have ended. Its next call loads it again."""
         self._loaded.check_usable()
         if self._loaded.pins:
-            raise BadStateError(f"{self.name} has allocated memory or an open burst. Close those first.")
+            raise BadStateError(
+                f"{self.name} has allocated memory, or an open burst or session. Close those first."
+            )
         await loops.result_of(self._loaded.loader.unload("it was asked for"))
 
     def stats(self) -> Usage:
         """This model's part of `Engine.stats`."""
         return self._loaded.usage()
+
+    def session(self, initial: Mapping[str, Any] | None = None) -> Session:
+        """For a model that was loaded with `state`: `async with model.session() as session:`.
+
+        `initial` has the state to start from, by input name. What it lacks starts as zeros.
+        """
+        if (layout := self._loaded.state) is None:
+            raise BadStateError(f"{self.name} has no state. Load it with state={{'INPUT': 'OUTPUT'}}.")
+        return Session(self._handle, layout, initial)
 
     def burst(self) -> Burst:
         """For many runs in a row: `async with model.burst() as burst: await burst.run(...)`."""

@@ -20,7 +20,7 @@ from aionn.execution.stats import CallStats
 from aionn.scheduling.pool import WorkerPool
 from aionn.telemetry import log
 from aionn.telemetry.counters import Counters
-from aionn.types.codes import ResultCode
+from aionn.types.codes import INPUT_FAULTS, ResultCode
 from aionn.types.compare import difference, relative_error
 from aionn.types.errors import AionnError, BadDataError, OpFailedError, WorkCancelledError
 from aionn.types.precision import Precision
@@ -29,13 +29,7 @@ Run = Callable[[StepContext, Values], Awaitable[Values]]
 
 # A briefer batch gains less from a thread pool than the loop loses, which has the last batch to answer.
 _WORTH_THREADS_SECONDS = 0.003
-# The errors that one call's input can cause. Any other is the device's, and every call would get it again.
-_HALVED_AFTER = (
-    ResultCode.BAD_DATA,
-    ResultCode.OP_FAILED,
-    ResultCode.OUT_OF_MEMORY,
-    ResultCode.RESOURCE_EXHAUSTED_PERSISTENT,
-)
+_LOWER_ROUNDING = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +62,11 @@ class BatchContext:
             return difference(batched, single)
         # A last bit that differs may round to another integer, so they agree only within the precision.
         error = relative_error([batched], [single])
-        return f"outputs differ by {error:.2g} of their size" if error > self.precision.max_error else None
+        return (
+            f"outputs differ by {error:.2g} of their size"
+            if error > min(self.precision.max_error, _LOWER_ROUNDING)
+            else None
+        )
 
     def route_alone(self, calls: Iterable[Call]) -> None:
         for call in calls:
@@ -154,7 +152,7 @@ class Batch:
             # Completing a call copies its results into its buffers, if it has any.
             hand_out = partial(self._hand_out, rows, answers, elements, stats)
             return await self._context.offload_if_large(shared.copies_on, results, hand_out)
-        if error.code in _HALVED_AFTER:
+        if error.code in INPUT_FAULTS:
             if len(keys) == 2 and isinstance(error, BadDataError | OpFailedError):
                 await self._check_failed_pair(rows)
             return await self._halve(rows)

@@ -27,6 +27,17 @@ _PACKED_BITS = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2
 _RAW_TENSOR = re.compile(r"tensor\((bfloat16|float[468]|u?int[24]\))")
 
 
+class InPlace(dict[str, Any]):
+    """Inputs of the engine's own. `cpu` overwrites some with an output, and does not return that.
+
+    `updated` has the input for each such output. Any other driver takes these as ordinary inputs.
+    """
+
+    def __init__(self, inputs: Mapping[str, Any], updated: Mapping[str, str]) -> None:
+        super().__init__(inputs)
+        self.updated = updated
+
+
 def make_runner(
     session: ort.InferenceSession, inputs: Mapping[str, TensorSpec], outputs: Mapping[str, TensorSpec]
 ) -> Runner:
@@ -48,6 +59,8 @@ def make_runner(
     special = {name for name, spec in inputs.items() if _is_raw(spec.dtype) or spec.kind == "map"}
 
     def run_arrays(feeds: Mapping[str, Any], options: ort.RunOptions | None) -> dict[str, Any]:
+        if type(feeds) is InPlace:
+            return _run_in_place(session, names, feeds, options)
         return dict(zip(names, run(names, feeds, options)))  # noqa: B905 (the keyword slows every call)
 
     def run_for_one_output(feeds: Mapping[str, Any], options: ort.RunOptions | None) -> dict[str, Any]:
@@ -63,6 +76,24 @@ def make_runner(
         return run_arrays(prepared, options)
 
     return run_with_special_inputs if special else run_for_one_output if len(names) == 1 else run_arrays
+
+
+def _run_in_place(
+    session: ort.InferenceSession, names: list[str], feeds: InPlace, options: Any
+) -> dict[str, Any]:
+    binding, returned = session.io_binding(), [name for name in names if name not in feeds.updated]
+    values = {name: tensor_to_ort_value(array) for name, array in feeds.items()}
+    for name, value in values.items():
+        binding.bind_ortvalue_input(name, value)
+    for name in returned:
+        binding.bind_output(name)
+    for name, source in feeds.updated.items():
+        binding.bind_ortvalue_output(name, values[source])
+    session.run_with_iobinding(binding, options)
+    return {
+        name: tensor_from_ort_value(value)
+        for name, value in zip(returned, binding.get_outputs(), strict=False)
+    }
 
 
 def _is_given_tensor(spec: TensorSpec) -> bool:

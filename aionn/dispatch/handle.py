@@ -5,6 +5,7 @@ from __future__ import annotations
 import _thread
 import contextlib
 import weakref
+from collections.abc import Awaitable
 from typing import Any
 
 from aionn.concurrency import loops
@@ -51,15 +52,21 @@ class ModelHandle:
             return Bindings(model.graph, model.matcher.resolve(inputs), outputs)
         return Bindings(model.graph, inputs, outputs, profile)
 
-    async def run(self, inputs: Any, outputs: Any, options: Options) -> Outputs:
+    def new_call(self, inputs: Any, buffers: Any, options: Options) -> Call:
+        if buffers is None and (profile := self.model.profiles.get(signature(inputs))) is not None:
+            return Call(options, inputs.copy(), profile, None)
+        return Call.bound(options, self.bind(inputs, buffers))
+
+    def run(self, inputs: Any, outputs: Any, options: Options) -> Awaitable[Outputs]:
+        if outputs is not None and isinstance(outputs, list | tuple):
+            return self._run_for(check_chosen(self.model.graph.outputs, outputs), inputs, options)
+        return self.run_call(self.new_call(inputs, outputs, options))
+
+    async def _run_for(self, chosen: list[str], inputs: Any, options: Options) -> Outputs:
+        return (await self.run(inputs, None, options))._only(chosen)
+
+    async def run_call(self, call: Call) -> Outputs:
         model = self.model
-        if outputs is None and (profile := model.profiles.get(signature(inputs))) is not None:
-            call = Call(options, inputs.copy(), profile, None)
-        elif isinstance(outputs, list | tuple):
-            chosen = check_chosen(model.graph.outputs, outputs)
-            return (await self.run(inputs, None, options))._only(chosen)
-        else:
-            call = Call.bound(options, self.bind(inputs, outputs))
         flow.submit(model, call, on_loop=True)
         if not call.done:
             try:

@@ -16,6 +16,7 @@ from aionn.execution.history import History
 from aionn.execution.profiles import Profiles
 from aionn.execution.programs import ProgramSet
 from aionn.execution.runtime import FORKED, OpenDevice, Runtime
+from aionn.execution.state import StateLayout
 from aionn.execution.stuck import stuck_runs, unblock
 from aionn.graph import Graph
 from aionn.inputs import ColumnMatcher
@@ -57,7 +58,7 @@ class LoadedModel:
         verifier: There is one from its first load on, if it is to batch.
         calls: Each call that has not finished, with its lease: the deployment that it was routed to.
         background_jobs: The engine's own runs, which no caller waits for, each with the signal of its end.
-        pins: Its allocated memory and its open bursts. While it has any, it is not unloaded.
+        pins: Its allocated memory, open bursts and sessions. While it has any, it is not unloaded.
         used_at: When its last call ended.
         weight_bytes: What it takes of the engine's budget while it is loaded.
         refusal: Why it takes no more calls.
@@ -75,6 +76,7 @@ class LoadedModel:
         self.pins: weakref.WeakSet[object] = weakref.WeakSet()
         self.lease_dropped: Signal[None] = Signal()
         self.used_at = 0.0
+        self.state: StateLayout | None = None
         self.weight_bytes = graph.weight_bytes
         self.precision = PrecisionStatus()
         self.profiles = Profiles()

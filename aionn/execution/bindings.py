@@ -49,7 +49,7 @@ class Bindings:
         if outputs is not None:
             self._check_outputs(graph.outputs, outputs)
         self.has_memory = bool(self._read_memory or self._written_memory)
-        self.has_device_values = self.has_memory and DeviceValue in map(
+        self.has_device_values = (self.has_memory or not ready) and DeviceValue in map(
             type, (*self.inputs.values(), *self.buffers.values())
         )
 
@@ -166,7 +166,7 @@ class Bindings:
                 checked[name] = self._read_memory[name].lend()
             elif type(value) is PendingOutput:
                 self.pending[name] = _check_pending(self.specs[name], value)
-            else:
+            elif type(value) is not DeviceValue:  # That is a session's state.
                 cost += check_value(self.specs[name], value)
         if MAPPED:
             cost += sum(array.size for _, array in _tensors_in(checked) if file_of(array))

@@ -14,7 +14,7 @@ from aionn.concurrency.loops import TaskStarter
 from aionn.concurrency.signals import Fiber, Once, Signal, after_all, ended, settled
 from aionn.devices.contract import Device
 from aionn.devices.registry import make_device
-from aionn.memory.budget import Budget
+from aionn.memory.budget import Budget, StateBudget
 from aionn.memory.tensor import Heap
 from aionn.scheduling.clock import Clock
 from aionn.scheduling.pool import StuckJob, WorkerPool
@@ -96,6 +96,7 @@ class Runtime:
         self.memory_limit = memory_limit
         self.rest_seconds = rest_seconds
         self.budget = budget
+        self.state = StateBudget(memory_limit)
         self.custom_ops: dict[tuple[str, str], CustomOp] = {}
         self.threads = threads
         self.inline = inline

@@ -17,7 +17,7 @@ from urllib.parse import unquote
 from aionn.graph.reading import weight_files_of
 from aionn.types.errors import AionnError, BadDataError, OpFailedError
 
-Progress: TypeAlias = Callable[[int, int | None], None]
+Progress: TypeAlias = Callable[[int, int | None], object]
 
 # huggingface_hub's own grammar, whose parser only its later versions have.
 _URL = re.compile(

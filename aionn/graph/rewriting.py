@@ -6,10 +6,12 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from onnx import ModelProto, NodeProto, helper
+import numpy as np
+from onnx import ModelProto, NodeProto, helper, numpy_helper
 
 from aionn.graph.nesting import subgraphs
 from aionn.graph.opsets import plain_domain, versions
+from aionn.types.tensors import Array
 
 
 class Inserter:
@@ -20,10 +22,18 @@ class Inserter:
         self.opset = opset
         self.nodes: list[NodeProto] = []
 
-    def __call__(self, op_type: str, *operands: str, **attributes: Any) -> str:
-        name = next(self._names)
-        self.nodes.append(helper.make_node(op_type, operands, [name], **attributes))
-        return name
+    def __call__(self, op_type: str, *operands: str, output: str = "", **attributes: Any) -> str:
+        """An op of another domain is written with that before it, as in "com.microsoft.Gelu"."""
+        domain, _, op_type = op_type.rpartition(".")
+        output = output or self.new_name()
+        self.nodes.append(helper.make_node(op_type, operands, [output], domain=domain or None, **attributes))
+        return output
+
+    def new_name(self) -> str:
+        return next(self._names)
+
+    def constant(self, value: Array | np.generic) -> str:
+        return self("Constant", value=numpy_helper.from_array(np.asarray(value)))
 
 
 def insert_before(model: ModelProto, op_type: str, rewrite: Callable[[NodeProto, Inserter], None]) -> None:

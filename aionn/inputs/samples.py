@@ -65,6 +65,8 @@ def varied_inputs(
                 )
             elif value.dtype.kind == "f" and value.size > 1 and at % 2:
                 value[...] = random.standard_normal(value.shape)
+            elif value.dtype.kind == "b" and value.size == 1 and at % 2:  # A switch between two branches.
+                value[...] = False
     return calls
 
 

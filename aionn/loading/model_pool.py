@@ -72,7 +72,7 @@ class ModelPool:
     def _refuse_if_hopeless(self, model: LoadedModel, waiting_since: float) -> None:
         pinned = sum(other.weight_bytes for other in self._loaded.copy() if other.pins)
         if pinned + model.weight_bytes > self._budget.limit:
-            cause = "have allocated memory or an open burst. Close those"
+            cause = "have allocated memory, or an open burst, session or stream. Close those"
         elif perf_counter() > waiting_since + _LONGEST_WAIT:
             cause = f"have been busy for {_LONGEST_WAIT:g} s. Try again later"
         else:

@@ -25,7 +25,7 @@ from aionn.execution.context import Values
 from aionn.execution.programs import ProgramSet
 from aionn.execution.runtime import OpenDevice
 from aionn.execution.stuck import DeviceStuck, why_stuck
-from aionn.graph import ModelSource
+from aionn.graph import Graph, ModelSource
 from aionn.graph.int8 import VERSION
 from aionn.graph.settings import SessionSettings
 from aionn.graph.writing import PROTOBUF_LIMIT
@@ -43,12 +43,17 @@ from aionn.types.errors import AionnError, BadDataError, WorkCancelledError, as_
 from aionn.types.precision import Precision, PrecisionStatus
 from aionn.types.report import Measurement
 
+_NO_BF16 = (
+    "no device here has bf16. OpenVINO (pip install 'aionn[openvino]') has it on a CPU with AVX-512 BF16 or "
+    "AMX. Try int8."
+)
+
 
 @dataclass(frozen=True)
 class Request:
     """`devices` are the user's list if `explicit`, and otherwise the engine's candidates."""
 
-    source: ModelSource
+    source: ModelSource | Graph
     devices: Sequence[str | Device]
     explicit: bool
     fallback: bool
@@ -61,6 +66,7 @@ class Request:
     settings: SessionSettings
     lazy: bool
     precision: Precision | None
+    state: Any
 
 
 class Placement:
@@ -71,10 +77,10 @@ class Placement:
         model: LoadedModel,
         request: Request,
         opened: list[OpenDevice],
-        bf16: list[OpenDevice] | str,
+        bf16: list[OpenDevice],
         context: contextvars.Context,
     ) -> None:
-        """`bf16` are the devices to use if that precision proves good, or why there are none."""
+        """`bf16` are the devices to use if that precision is asked for and proves good."""
         runtime = self._runtime = model.runtime
         self._model, self._request, self._context = model, request, context
         self._cache = None if request.cache_dir is None else Cache(request.cache_dir)
@@ -87,15 +93,8 @@ class Placement:
         # Every load of the model gets these, whatever is registered later.
         self._ops = runtime.custom_ops.copy()
         self._variant = Variant(model.graph, opened, {})
-        self._bf16: Variant | str = (
-            bf16
-            if isinstance(bf16, str)
-            else Variant(
-                model.graph,
-                [*bf16, *filter(runtime.is_host, opened)],
-                {device.name: FAVOURED for device in bf16},
-            )
-        )
+        hosts = filter(runtime.is_host, opened)
+        self._bf16 = Variant(model.graph, [*bf16, *hosts], {d.name: FAVOURED for d in bf16}) if bf16 else None
         # The precision that is asked for until it has been measured, and then the one in effect.
         self._untried = request.precision
         self._precision: Precision | None = None
@@ -103,7 +102,10 @@ class Placement:
         self._unmeasured = [device.name for device in opened if device.driver.speed is None]
         if (request.explicit and len(opened) < 2) or any(d.driver._runs_only_for_callers for d in opened):
             self._unmeasured = []
-        if self._untried is not None:
+        model.closed.when_done(self._close)
+        if self._untried is not None and self._untried.kind == "bf16" and not bf16:
+            self._adopt(Outcome(original_runs(_NO_BF16)))
+        elif self._untried is not None:
             model.precision = PrecisionStatus(reason=f"{self._untried.kind} has not been measured yet.")
             self._recall_precision()
 
@@ -112,7 +114,7 @@ class Placement:
         cache, measured = self._cache, self._model.measured
         is_unknown = self._unmeasured and not measured.done
         record = cache.read("measured", self._key(cache)) if cache and is_unknown else None
-        if record is not None:
+        if record is not None and self._precision is None:
             self._variant = self._variant._replace(speeds=record["speeds"])
         try:
             for device in self._variant.devices if self._request.fallback else ():
@@ -128,13 +130,18 @@ class Placement:
 
     def start_measuring(self) -> None:
         model = self._model
-        if not (self._unmeasured or self._untried) or model.measured.done:
+        if not (self._unmeasured or self._untried) or self._precision or model.measured.done:
             model.measured.settle(self._results)
             return
         trials = Trials(model, self._context)
         model.add_background_job(trials.context, model.measured)
         measuring = Fiber(self._measure(trials))
         measuring.when_done(lambda: model.measured.follow(measuring))
+
+    def _close(self) -> None:
+        """Let go of every file, although the user may keep the model."""
+        self._variant.graph.close()
+        self._cache = None
 
     def _deploy(self, variant: Variant, precision: Precision | None = None) -> Deployment:
         builder = self._new_builder(variant.speeds)
@@ -192,7 +199,7 @@ class Placement:
     def _adopt(self, outcome: Outcome) -> None:
         model, status = self._model, outcome.status
         if outcome.variant is not None:
-            self._variant, self._precision, self._unmeasured = outcome.variant, self._untried, []
+            self._variant, self._precision = outcome.variant, self._untried
             model.weight_bytes = outcome.variant.graph.weight_bytes
         model.precision, self._untried = status, None
         level = logging.INFO if status.kind else logging.WARNING
@@ -214,7 +221,7 @@ class Placement:
         if graph is not None:
             graph.name, graph._settings = original.name, original._settings
             variant = Variant(graph, self.devices, {})
-        elif status.kind == "bf16" and isinstance(self._bf16, Variant):
+        elif status.kind == "bf16":
             variant = self._bf16
         if (variant is None) == (status.kind is None):
             self._adopt(Outcome(status, variant))
@@ -222,9 +229,7 @@ class Placement:
     def _precision_key(self, cache: Cache) -> str:
         assert self._request.precision is not None
         kind, bound = self._request.precision.kind, float(self._request.precision.max_error)
-        twins = (
-            [] if isinstance(self._bf16, str) else [device.driver.version for device in self._bf16.devices]
-        )
+        twins = [device.driver.version for device in self._bf16.devices] if self._bf16 else []
         return self._key(cache, VERSION, kind, bound, twins, _digest(self._samples))
 
     def _new_builder(self, speeds: Speeds) -> PlanBuilder:

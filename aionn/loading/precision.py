@@ -30,6 +30,7 @@ _EXAMPLE_ROWS = 256
 _KEPT_SHARES = (0, 1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2)
 # A smaller gain is not worth any loss of accuracy.
 _CLEAR_GAIN = 1.1
+_NO_LAYERS = "it has no large product with a constant float32 matrix on its right, or has an opset below 10."
 _TIMED_SAMPLES = 4
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 25
 _SECONDS_TO_COMPARE = 0.4
@@ -74,34 +75,31 @@ class PrecisionTuner:
         self._expected: list[Values] = []
         self._tried: list[_Tried] = []
 
-    async def run(self, bf16: Variant | str, python_ops: Collection[tuple[str, str]]) -> Outcome:
-        """`bf16` is the model on the devices that have that precision, or why there are none."""
+    async def run(self, bf16: Variant | None, python_ops: Collection[tuple[str, str]]) -> Outcome:
+        """`bf16` is the model on the devices that have that precision, if that is the one to try."""
         trials, graph, kind = self._trials, self._original.graph, self._wanted.kind
-        if kind == "bf16" and isinstance(bf16, str):
-            return Outcome(original_runs(bf16), lasting=False)
-        doing = "the original could not be run on " + self._inputs
+        failure = f"the original could not be run on {self._inputs}"
+        advice = " Pass `samples` to load." if self._is_made_up else ""
         try:
             layers = await trials.in_background(lambda: Layers(graph, lambda *op: op in python_ops))
-            if kind == "int8" and not layers:
-                return Outcome(
-                    original_runs("it has no large product with float32 weights, from opset 10 on.")
-                )
+            if bf16 is None and not layers:
+                return Outcome(original_runs(_NO_LAYERS))
             if self._is_made_up:
                 make = partial(varied_inputs, graph.inputs, layers.vocabularies(), _MADE_UP_SAMPLES)
                 self._samples = await trials.in_background(make)
             async with self._reference() as reference:
                 self._expected = [(await trials.run(reference, sample))[0] for sample in self._samples]
                 if math.isnan(await trials.in_background(partial(relative_error, *[self._expected] * 2))):
-                    raise BadDataError("it gave only zeros or numbers that are not finite")
-                doing = f"{kind} could not be run"
-                if kind == "int8":
+                    raise BadDataError("an output was empty, or only zeros or numbers that are not finite")
+                failure = f"{kind} could not be run on these devices"
+                advice = " It needs `cpu` or `isolated:cpu`." if bf16 is None else ""
+                if bf16 is None:
                     await self._try_int8(reference, layers)
-                elif isinstance(bf16, Variant):
+                else:
                     await self._try(reference, bf16, f"on {', '.join(bf16.speeds)}")
         except AionnError as error:
             trials.context.raise_if_stopped()
-            advice = " Pass `samples` to load." if self._is_made_up and not doing.startswith(kind) else ""
-            return Outcome(original_runs(f"{doing}: {error}.{advice}"), lasting=False)
+            return Outcome(original_runs(f"{failure}: {error}.{advice}"), lasting=False)
         return self._best()
 
     @property
@@ -119,11 +117,13 @@ class PrecisionTuner:
                 yield plan
 
     @contextlib.asynccontextmanager
-    async def _plan(self, variant: Variant) -> AsyncIterator[Runnable]:
+    async def _plan(self, variant: Variant, *, needs_its_devices: bool = False) -> AsyncIterator[Runnable]:
         async with self._trials.deployed(partial(self._deploy, variant), variant.graph.weight_bytes) as (
             new,
         ):
             assert new.runner is not None
+            if needs_its_devices and variant.speeds.keys().isdisjoint(new.devices):
+                raise BadDataError(f"{', '.join(variant.speeds)} takes no part of the model")
             yield new.runner.plan
 
     async def _try_int8(self, reference: Runnable, layers: Layers) -> None:
@@ -135,12 +135,14 @@ class PrecisionTuner:
                 {math.ceil(share * len(quantized)) for share in _KEPT_SHARES} - {len(quantized)}
             ):
                 graph = await trials.in_background(partial(quantized.graph, kept))
+                if graph.weight_bytes >= layers.graph.weight_bytes:  # It holds a shared matrix twice.
+                    break
                 what = f"in {len(quantized) - kept} of {len(layers)} layers, with {form.value}"
                 tried = await self._try(reference, Variant(graph, self._original.devices, {}), what)
                 # More layers in float32 would only be slower.
                 if self._is_close(tried) or tried.speedup < self._speedup_to_beat:
                     break
-            if len(self._tried) == 1 and self._is_close(tried) and tried.speedup >= _CLEAR_GAIN:
+            if [self._is_close(each) and each.speedup >= _CLEAR_GAIN for each in self._tried] == [True]:
                 break
 
     async def _examples(self, layers: Layers) -> dict[str, Array]:
@@ -158,7 +160,7 @@ class PrecisionTuner:
 
     async def _try(self, reference: Runnable, variant: Variant, what: str) -> _Tried:
         trials = self._trials
-        async with self._plan(variant) as plan:
+        async with self._plan(variant, needs_its_devices=bool(variant.speeds)) as plan:
             results = [(await trials.run(plan, sample))[0] for sample in self._samples]
             error = await trials.in_background(partial(relative_error, results, self._expected))
             self._tried.append(_Tried(variant, what, error, await self._speedup(reference, plan)))
@@ -189,26 +191,24 @@ class PrecisionTuner:
     def _best(self) -> Outcome:
         kind, bound = self._wanted.kind, self._wanted.max_error
         if not self._tried:
-            return Outcome(original_runs("its weights are not all finite."))
+            return Outcome(original_runs(f"none of its layers has finite weights and ran on {self._inputs}."))
         measured = f"on {self._inputs}"
         advice = " Pass `samples` to load, to measure on real ones." if self._is_made_up else ""
-        close, fast = (
-            [each for each in self._tried if test(each)]
-            for test in (self._is_close, lambda each: each.speedup >= _CLEAR_GAIN)
-        )
-        if good := [each for each in close if each.speedup >= _CLEAR_GAIN]:
+        fast = [each for each in self._tried if each.speedup >= _CLEAR_GAIN]
+        if good := list(filter(self._is_close, fast)):
             best = max(good, key=lambda each: each.speedup)
             reason = f"It runs as {kind} {best.what}. The error was measured {measured}.{advice}"
             status = PrecisionStatus(kind=kind, error=best.error, speedup=best.speedup, reason=reason)
             return Outcome(status, best.variant)
-        if fast or not close:
-            best = min(fast or self._tried, key=lambda each: each.error)
+        if fast:
+            best = min(fast, key=lambda each: each.error)
             why = f"{kind} has an error of {best.error:.2g} {measured}, and max_error is {bound:g}.{advice}"
         else:
-            best = max(close, key=lambda each: each.speedup)
+            best = max(self._tried, key=lambda each: each.speedup)
             why = f"{kind} gains nothing on this machine: it is {best.speedup:.2f} times as fast {measured}."
-        # A busy machine may have spoilt the timing.
-        return Outcome(original_runs(why, best), lasting=not close)
+        # A narrow miss in speed may be the fault of a busy machine.
+        is_clear = not any(1 / _CLEAR_GAIN < each.speedup < _CLEAR_GAIN for each in self._tried)
+        return Outcome(original_runs(why, best), lasting=is_clear)
 
 
 def original_runs(why: str, tried: _Tried | None = None) -> PrecisionStatus:

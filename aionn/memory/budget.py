@@ -1,10 +1,13 @@
-"""`Budget`: the bytes of weights that an engine's models may hold together."""
+"""The bytes that an engine's models may hold together: in weights, and in state."""
 
 from __future__ import annotations
 
 import math
 import threading
+from collections import deque
 from collections.abc import Callable
+
+from aionn.types.errors import ResourceExhaustedError
 
 
 class Budget:
@@ -56,3 +59,29 @@ class Budget:
         for drop in list(self._optional)[:1]:
             drop()
             self.give_back_optional(drop)
+
+
+class StateBudget:
+    """The state of all sessions and the caches of all generators."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._used = limit, 0
+        self._lock = threading.Lock()
+        # Finalizers take no lock, since they may interrupt its holder.
+        self._released: deque[int] = deque()
+
+    def reserve(self, nbytes: int, held: int, what: str, advice: str) -> None:
+        """Take `nbytes` in place of the `held` that were taken before."""
+        with self._lock:
+            while self._released:
+                self._used -= self._released.popleft()
+            if nbytes > held and self._used + nbytes - held > self._limit:
+                raise ResourceExhaustedError(
+                    f"{what} takes {nbytes:,} bytes, and other state {self._used - held:,}, which is over "
+                    f"the engine's memory_limit of {self._limit:,}. {advice}, or raise the limit.",
+                    persistent=nbytes > self._limit,
+                )
+            self._used += nbytes - held
+
+    def release(self, nbytes: int) -> None:
+        self._released.append(nbytes)

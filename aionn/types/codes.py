@@ -24,6 +24,15 @@ class ResultCode(enum.Enum):
     RESOURCE_EXHAUSTED_PERSISTENT = "RESOURCE_EXHAUSTED_PERSISTENT"
 
 
+INPUT_FAULTS = (
+    ResultCode.BAD_DATA,
+    ResultCode.OP_FAILED,
+    ResultCode.OUT_OF_MEMORY,
+    ResultCode.RESOURCE_EXHAUSTED_PERSISTENT,
+)
+"""The errors that one row of a run can cause. Any other is the device's, and every row would get it again."""
+
+
 class Priority(enum.IntEnum):
     """How urgent a call is. A device serves higher priority first."""
 

@@ -17,7 +17,7 @@ _ROUNDING = 1000
 _MOST_RELATIVE = 0.02
 # Outputs far below 1 may be all that is left of larger values, and carry this much of their rounding.
 _NOISE = 10
-_HUGE = 1e30
+_SMALLEST_PEAK, _PEAK_FACTOR = 50, 100
 
 OTHER_HARDWARE = 10
 """The slack for another device, which rounds differently at every node."""
@@ -66,21 +66,28 @@ def relative_error(given: Sequence[Mapping[str, Any]], expected: Sequence[Mappin
 
     For floats it is the length of the difference over that of the expected, in the worst row. A row counts as
     at least as long as the average one, or an answer near 0 would have any error. For labels it is the root
-    of the share that differs, so that 0.1 stands for one in a hundred. NaN means nothing to compare.
+    of the share that differs, so that 0.1 stands for one in a hundred. NaN means that an output has
+    nothing to compare.
     """
+    errors = [
+        _error_of(*([row for call in calls for row in _rows(call[name])] for calls in (given, expected)))
+        for name in expected[0]
+    ]
+    return float(np.max(errors))
+
+
+def _error_of(given: list[Array], expected: list[Array]) -> float:
+    if [row.shape for row in given] != [row.shape for row in expected]:
+        return math.inf
+    pairs = [pair for pair in zip(given, expected, strict=True) if pair[1].size]
+    if not pairs or not _is_inexact(pairs[0][1]):
+        return math.sqrt(np.mean([np.mean(first != second) for first, second in pairs] or math.nan))
     errors = []
-    for name in expected[0]:
-        ours, theirs = ([row for each in calls for row in _rows(each[name])] for calls in (given, expected))
-        if [row.shape for row in ours] != [row.shape for row in theirs]:
-            return math.inf
-        pairs = [pair for pair in zip(ours, theirs, strict=True) if pair[1].size]
-        floats = [pair for pair in pairs if _is_inexact(pair[1])]
-        if labels := [np.mean(first != second) for first, second in pairs if not _is_inexact(second)]:
-            errors.append(math.sqrt(np.mean(labels)))
-        if floats:
-            gaps, powers = np.array([_powers(*pair) for pair in floats]).T
-            ratios = gaps / np.maximum(np.maximum(powers, powers.mean()), np.finfo(np.float64).tiny)
-            errors += [math.sqrt(ratios.max())] if powers.any() or gaps.any() else []
+    for without_peaks in (False, True):
+        gaps, powers = np.array([_powers(*pair, without_peaks=without_peaks) for pair in pairs]).T
+        if powers.any() or (gaps.any() and not without_peaks):
+            floor = max(powers.mean(), np.finfo(np.float64).tiny)
+            errors.append(math.sqrt(np.max(gaps / np.maximum(powers, floor))))
     return max(errors, default=math.nan)
 
 
@@ -96,16 +103,21 @@ def _rows(value: Any) -> list[Array]:
     return [] if value is None else list(value) if value.ndim > 1 else [value]
 
 
-def _powers(given: Array, expected: Array) -> tuple[float, float]:
-    """The mean squares of the difference and of `expected`. What is not finite must be the same in both."""
+def _powers(given: Array, expected: Array, *, without_peaks: bool) -> tuple[float, float]:
+    """The mean squares of the difference and of `expected`. What is not finite must be the same in both.
+
+    A few entries that dwarf the others, such as masked logits, would hide any error in the rest.
+    """
     wide = np.complex128 if expected.dtype.kind == "c" else np.float64
-    given, expected = given.astype(wide), expected.astype(wide)
-    # A huge number is a mask, and would hide any error in the rest.
-    usual = np.abs(expected) < _HUGE
-    if not np.allclose(given[~usual], expected[~usual], _MOST_RELATIVE, equal_nan=True):
-        return math.inf, 0.0
-    gap, power = (
-        np.sum(np.abs(each[usual]) ** 2) / expected.size
-        for each in (given - np.where(usual, expected, 0), expected)
-    )
-    return float(gap) if np.isfinite(gap) else math.inf, float(power)
+    given, expected = given.astype(wide).reshape(-1), expected.astype(wide).reshape(-1)
+    counted = np.isfinite(expected)
+    if not np.array_equal(given[~counted], expected[~counted], equal_nan=True):
+        return math.inf, 1.0
+    if without_peaks and counted.any():
+        sizes = np.abs(expected)
+        counted &= sizes <= max(
+            _SMALLEST_PEAK, _PEAK_FACTOR * np.quantile(sizes[counted], 0.25, method="lower")
+        )
+    given, kept = given[counted], expected[counted]
+    gap, power = (float(np.sum(np.abs(each) ** 2)) / expected.size for each in (given - kept, kept))
+    return gap if math.isfinite(gap) else math.inf, power

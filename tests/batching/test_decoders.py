@@ -101,6 +101,18 @@ async def test_a_decoder_that_lets_padding_through_is_not_padded(engine, body, o
     assert op in status.reason
 
 
+async def test_grouped_attention_takes_prompts_with_positions_singly(engine):
+    # ONNX Runtime would give every row the positions of the first.
+    inputs = "float[n, s, 16] x, int64[n, total] mask, float[n, 1, p, 16] past_k, float[n, 1, p, 16] past_v"
+    body = GROUPED.replace("= 2>", "= 1, do_rotary = 1>").replace("= 2", "= 1")
+    body = body.replace("all)", "all, w64x8, w64x8, places)")
+    source = build(f"{inputs}, int64[n, s] places", f"{LAYERS} {COUNTED} {body}", "y, pk, pv", opset=23)
+    model = await engine.load(source, batch=Batching(verify=False))
+    empty = dict.fromkeys(["past_k", "past_v"], np.zeros((1, 1, 0, 16), np.float32))
+    calls = [step(3) | empty | {"places": first + np.arange(3)[None]} for first in (0, 20)]
+    assert await batch_sizes(engine, model, source, calls) == [1, 1]
+
+
 async def test_angles_of_one_row_serve_all_rows(engine):
     source = build("float[n, 2, 3, 8] x", "y = RotaryEmbedding(x, w1x3x4, w1x3x4)", opset=23)
     model = await engine.load(source, batch=True)

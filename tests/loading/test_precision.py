@@ -6,6 +6,7 @@ import logging
 import ml_dtypes
 import numpy as np
 import onnx
+import psutil
 import pytest
 
 import aionn
@@ -66,12 +67,38 @@ y = If<then_branch = t () => (a) { a = MatMul(x, w) }, else_branch = e () => (b)
 )
 async def test_each_kind_of_product_is_rewritten(engine, body, opset):
     source = build(body, opset=opset, bias=16 * weights(WIDTH))
-    model = await engine.load(source, precision="int8")
+    samples = [{"x": sign * rows(4)["x"]} for sign in (1, -1)] if body is BRANCHES else None
+    model = await engine.load(source, precision="int8", samples=samples)
     for sign in (1, -1):
         await assert_lowered(model, source, {"x": sign * rows()["x"]})
     assert model.weight_bytes < 0.6 * source.ByteSize()
     assert 0 < model.precision.error < 0.03
-    assert "made-up inputs" in model.precision.reason
+    assert ("made-up inputs" in model.precision.reason) == (samples is None)
+
+
+async def test_a_branch_that_no_sample_takes_stays_in_float32(engine):
+    source, x = build(BRANCHES), np.abs(rows()["x"])
+    model = await engine.load(source, precision="int8", samples={"x": x})
+    assert "in 1 of 2 layers" in model.precision.reason
+    np.testing.assert_allclose((await model(-x))["y"], runner(source)({"x": -x})["y"], rtol=1e-4, atol=1e-5)
+
+
+async def test_a_matrix_that_many_layers_share_is_stored_once(engine):
+    first, _ = with_outliers(20)
+    body = """a = MatMul(x, w) b = LayerNormalization(a, ones) c = MatMul(b, w)
+    d = LayerNormalization(c, ones) y = MatMul(d, w)"""
+    source = build(body, w=first, ones=np.ones(WIDTH, np.float32))
+    model = await engine.load(source, precision=Precision("int8", 0.5), samples=rows(64))
+    assert model.weight_bytes < 0.3 * first.nbytes
+
+
+async def test_an_infinity_before_a_root_mean_square_is_not_lost(engine):
+    source = build(
+        "a = RMSNormalization(x, ones) y = MatMul(a, w)", opset=23, ones=np.ones(WIDTH, np.float32)
+    )
+    model, x = await engine.load(source, precision="int8"), rows()["x"]
+    x[0, 100] = np.inf
+    assert np.isnan((await model(x))["y"]).any(1).tolist() == [True, False, False]
 
 
 async def test_a_product_in_a_function_is_rewritten(engine):
@@ -122,11 +149,17 @@ def with_outliers(size, channels=8):
     return first, second
 
 
-async def test_a_model_that_int8_ruins_runs_as_the_original(engine, caplog):
+@pytest.mark.parametrize("masked", [0, -1e4, -1e9])
+async def test_a_model_that_int8_ruins_runs_as_the_original(engine, caplog, masked):
     # Neither form copes, and there is no other layer to quantize.
     _, second = with_outliers(1)
     gains = np.where(second.any(1), 1, 1e9).astype(np.float32)
-    source = build("a = Mul(x, gains) y = MatMul(a, v)", v=second, gains=gains)
+    source = build(
+        "a = Mul(x, gains) b = MatMul(a, v) y = Add(b, mask)",
+        v=second,
+        gains=gains,
+        mask=np.float32(masked) * (np.arange(WIDTH) == 0),
+    )
     model = await engine.load(source, precision="int8", samples=[rows(seed=seed) for seed in range(8)])
     out = await model.run(rows())
     assert (model.precision.kind, out.report.precision) == (None, None)
@@ -329,6 +362,24 @@ async def test_bf16_uses_a_device_that_has_it_and_a_fallback_says_that_it_did_no
     device.is_broken = True
     report = (await model.run(rows())).report
     assert (report.precision, report.fell_back) == (None, True)
+
+
+async def test_bf16_is_not_claimed_for_a_device_that_takes_no_part(engine):
+    device = Rounding()
+    device.twin = Recorder("npu:bf16", supports=())
+    status = (await engine.load(mlp(), precision="bf16", devices=[device], fallback=True)).precision
+    assert status.kind is None
+    assert "takes no part" in status.reason
+
+
+async def test_closing_lets_go_of_every_file(engine, tmp_path):
+    onnx.save(models.mlp(8, 512), path := tmp_path / "model.onnx")
+    before, kept = psutil.Process().open_files(), []
+    for _ in range(2):
+        kept.append(await engine.load(path, precision="int8", cache_dir=tmp_path / "cache"))
+        assert kept[-1].precision.kind == "int8"
+        await kept[-1].aclose()
+    assert psutil.Process().open_files() == before
 
 
 async def test_bf16_without_a_device_for_it_runs_the_original(engine):

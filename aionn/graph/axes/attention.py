@@ -164,6 +164,8 @@ def _multi_head_attention(step: Step) -> list[Value]:
 
 
 def _group_query_attention(step: Step) -> list[Value]:
+    if step.given(9) and not (step.given(3) and step.data(3).sizes[2] != EMPTY):
+        raise Refusal("gives all rows of a prompt the positions of the first")
     if _is_padded_prompt(step):
         return _grouped_prompt(step)
     outputs = _by_sample_only(step, [0, 1, 2, 3, 4, 5, 9], [10], [3, 4, 4])
@@ -178,7 +180,7 @@ def _grouped_prompt(step: Step) -> list[Value]:
 
     Exports count that from the mask. It is the last real position if the mask hides nothing else.
     """
-    lasts, tokens = step.picks(5).indices, [step.data(index) for index in step.present([0, 1, 2, 9])]
+    lasts, tokens = step.picks(5).indices, [step.data(index) for index in step.present([0, 1, 2])]
     is_counted = len(lasts) == 1 and (lasts[0].along, lasts[0].shift) == (SOME_POSITION, 0) and lasts[0].masks
     lengths = [*step.elements(6), *(value.sizes[1] for value in tokens)]
     if not is_counted or any(length != FOLLOWED for length in lengths) or step.given(10):
@@ -189,7 +191,7 @@ def _grouped_prompt(step: Step) -> list[Value]:
     def content(cell: Cell) -> Content:
         return computed(cell) if cell.is_real else ANYTHING
 
-    operands = [(value, [0, "position", None][: value.rank]) for value in tokens]
+    operands = [(value, [0, "position", None]) for value in tokens]
     cache = step.combine(operands, [0, "head", "position", "hidden"], content)
     return [step.combine(operands, [0, "position", "hidden"], content), cache, cache]
 

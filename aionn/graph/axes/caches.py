@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from aionn.graph.axes.attention import PAST_INPUTS
 from aionn.graph.axes.conditions import InputAxis
 from aionn.graph.axes.outline import Node, Outline, with_bodies
+from aionn.graph.model import Graph
 
 
 def find_caches(outline: Outline, rows: Mapping[str, int]) -> frozenset[InputAxis]:
@@ -20,6 +21,18 @@ def find_caches(outline: Outline, rows: Mapping[str, int]) -> frozenset[InputAxi
                 found[name] = InputAxis(name, axis % len(shape))
     caches = frozenset(cache for cache in found.values() if cache.axis != rows[cache.name])
     return caches if len(found) < len(rows) else frozenset()
+
+
+def growing_axes(graph: Graph, inputs: Collection[str]) -> set[InputAxis]:
+    """The axes on which the model appends to these inputs."""
+    outline, found = Outline(graph), set()
+    for node in with_bodies(outline.nodes):
+        joined = node.inputs if node.key == "Concat" else ()
+        axis = node.attributes.get("axis", 1)
+        for name, at in [*_extended(outline, node), *((outline.origin(name), axis) for name in joined)]:
+            if name in inputs and (shape := graph.inputs[name].shape):
+                found.add(InputAxis(name, at % len(shape)))
+    return found
 
 
 def _extended(outline: Outline, node: Node) -> Iterator[tuple[str, int]]:

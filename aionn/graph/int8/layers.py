@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from aionn.graph.constants import load_array
 from aionn.graph.flat import FlatGraph, FlatNode, with_nested
 from aionn.graph.flatten import flatten
 from aionn.graph.model import Graph
 from aionn.graph.nesting import contents_of
+from aionn.graph.rewriting import Inserter
 from aionn.graph.specs import OVERRIDABLE_SINCE
-from aionn.graph.weights import Blobs
+from aionn.graph.weights import Blobs, external_entries, is_stub
 from aionn.types.tensors import Array
 
 # A smaller product takes less time than quantizing its input does.
@@ -28,6 +29,10 @@ _QUANTIZE_SINCE = 10
 _MICROSOFT = "com.microsoft"
 _ACTIVATIONS = ("BiasGelu", "Erf", "FastGelu", "Gelu", "HardSwish", "QuickGelu", "Relu", "Sigmoid", "Tanh")
 _ACTIVATION_NODES = 3
+
+
+Condition = tuple[str, bool]
+"""The value that an `If` tests, and what it is in one of the branches."""
 
 
 class Layer(NamedTuple):
@@ -44,24 +49,15 @@ class Layer(NamedTuple):
         return self.node.proto.op_type == "Gather"
 
 
-class Builder:
-    """Collects the nodes and constants of one graph. Calling it adds a node and gives its output."""
+class Builder(Inserter):
+    """Also collects the weights of one graph."""
 
-    def __init__(self, names: Iterator[str]) -> None:
-        self._names = names
-        self.nodes: list[FlatNode] = []
-        self.constants: dict[str, TensorProto] = {}
+    def __init__(self, names: Iterator[str], opset: int) -> None:
+        super().__init__(names, opset)
+        self.weights: dict[str, TensorProto] = {}
 
-    def __call__(self, op_type: str, *inputs: str, output: str = "", **attributes: Any) -> str:
-        domain, _, op_type = op_type.rpartition(".")
-        name = next(self._names)
-        node = helper.make_node(op_type, inputs, [output or name], name, domain=domain, **attributes)
-        self.nodes.append(FlatNode(node, {}))
-        return output or name
-
-    def constant(self, value: TensorProto | Array | np.generic) -> str:
-        tensor = value if isinstance(value, TensorProto) else numpy_helper.from_array(np.asarray(value))
-        self.constants[name := next(self._names)] = tensor
+    def weight(self, tensor: TensorProto) -> str:
+        self.weights[name := self.new_name()] = tensor
         return name
 
 
@@ -73,7 +69,7 @@ class Layers(Sequence[Layer]):
     """In the order of the graph, subgraphs included. All of it blocks, and needs `graph` to stay open.
 
     Attributes:
-        tapped: The inputs of the products that every run computes, with their widths.
+        tapped: The values to take examples of, with their widths: inputs of products, and conditions.
     """
 
     def __init__(self, graph: Graph, keep: Callable[[str, str], bool]) -> None:
@@ -83,7 +79,8 @@ class Layers(Sequence[Layer]):
         self.blobs = {**graph._blobs, **model.added_blobs}
         nodes = list(with_nested(model.graph.nodes))
         self.producers = {name: node.proto for node in nodes for name in node.outputs}
-        found = map(self._layer, nodes if self.opset >= _QUANTIZE_SINCE else ())
+        self._branches = dict(_conditions(model.graph.nodes))
+        found = map(self._layer, self._branches if self.opset >= _QUANTIZE_SINCE else ())
         self._layers = [layer for layer in found if layer is not None]
         outermost = set(model.graph.nodes)
         self.tapped = {
@@ -91,6 +88,12 @@ class Layers(Sequence[Layer]):
             for layer in self
             if layer.node in outermost and not layer.is_table and not layer.node.attribute("transA").i
         }
+        self.tapped |= {branch[0]: 1 for layer in self if (branch := self._branches[layer.node])}
+
+    def has_run(self, layer: Layer, examples: Mapping[str, Array]) -> bool:
+        """Whether the runs that gave these rows of `tapped` took the branch that the layer is in."""
+        branch = self._branches[layer.node]
+        return branch is None or bool(np.any(examples[branch[0]] == branch[1]))
 
     def __getitem__(self, index: Any) -> Any:
         return self._layers[index]
@@ -132,16 +135,18 @@ class Layers(Sequence[Layer]):
 
     def with_taps(self, rows: int) -> tuple[Graph, dict[str, str]]:
         """A graph that also returns about so many rows of each value in `tapped`, and under which names."""
-        taps, makers = {}, {layer.node: layer for layer in self if layer.source in self.tapped}
+        taps, outermost = {}, set(self._model.graph.nodes)
 
         def tap(node: FlatNode, add: Builder) -> bool:
-            if (layer := makers.get(node)) and layer.source not in taps and node in self._model.graph.nodes:
-                zero, one, count = (add.constant(np.array([number])) for number in (0, 1, rows))
-                flat = add("Reshape", layer.source, add.constant(np.array([-1, self.tapped[layer.source]])))
-                length = add("Gather", add("Shape", flat), zero)
-                taps[layer.source] = add(
-                    "Slice", flat, zero, length, zero, add("Add", add("Div", length, count), one)
-                )
+            for name in node.inputs[:1] if node in outermost else ():
+                if name in self.tapped and name not in taps:
+                    zero, one, count = (add.constant(np.array([number])) for number in (0, 1, rows))
+                    numbers = add("Cast", name, to=TensorProto.FLOAT)
+                    flat = add("Reshape", numbers, add.constant(np.array([-1, self.tapped[name]])))
+                    length = add("Gather", add("Shape", flat), zero)
+                    taps[name] = add(
+                        "Slice", flat, zero, length, zero, add("Add", add("Div", length, count), one)
+                    )
             return False
 
         return self.rebuilt(tap, {}, taps.values()), taps
@@ -150,15 +155,18 @@ class Layers(Sequence[Layer]):
         """The model with some nodes replaced, and without the weights that only those needed."""
         names = (f"aionn/int8/{number}" for number in itertools.count())
         source, flat = self.graph._skeleton, self._model
-        outermost = _rebuilt(flat.graph, replace, names)
+        outermost = _rebuilt(flat.graph, replace, lambda: Builder(names, self.opset))
         outermost.outputs += [helper.make_tensor_value_info(n, TensorProto.FLOAT, None) for n in more_outputs]
         _drop_unread(outermost, set())
         model = ModelProto(ir_version=max(source.ir_version, OVERRIDABLE_SINCE), functions=source.functions)
         outermost.write(model.graph)
         for domain, version in ({_MICROSOFT: 1} | flat.opsets).items():
             model.opset_import.add(domain=domain, version=version)
-        all_blobs = {**self.blobs, **blobs}
-        return Graph(self.graph.name, model, all_blobs, contents_of(model), settings=self.graph._settings)
+        contents, known = contents_of(model), {**self.blobs, **blobs}
+        used = {external_entries(stub)["location"] for stub in filter(is_stub, contents.tensors)}
+        return Graph(
+            self.graph.name, model, {key: known[key] for key in used}, contents, settings=self.graph._settings
+        )
 
     def _layer(self, node: FlatNode) -> Layer | None:
         op = "" if node.proto.domain or len(node.inputs) < 2 else node.proto.op_type
@@ -187,17 +195,40 @@ def _only_moves(node: NodeProto) -> bool:
     return not node.domain and (swaps or node.op_type == "Identity")
 
 
-def _rebuilt(graph: FlatGraph, replace: Replace, names: Iterator[str]) -> FlatGraph:
-    add = Builder(names)
+def _rebuilt(graph: FlatGraph, replace: Replace, new_builder: Callable[[], Builder]) -> FlatGraph:
+    add, nodes = new_builder(), []
     for node in graph.nodes:
-        if not replace(node, add):
-            bodies: Mapping[str, list[FlatGraph]] = node.bodies
-            copies = {
-                name: [_rebuilt(body, replace, names) for body in each] for name, each in bodies.items()
+        is_replaced = replace(node, add)
+        nodes += [FlatNode(proto, {}) for proto in add.nodes]
+        add.nodes.clear()
+        if not is_replaced:
+            bodies = {
+                name: [_rebuilt(body, replace, new_builder) for body in each]
+                for name, each in node.bodies.items()
             }
-            add.nodes.append(FlatNode(node.proto, copies))
-    initializers = graph.initializers | add.constants
-    return FlatGraph(graph.name, graph.inputs, [*graph.outputs], initializers, add.nodes, graph.value_info)
+            nodes.append(FlatNode(node.proto, bodies))
+    return FlatGraph(
+        graph.name, graph.inputs, [*graph.outputs], graph.initializers | add.weights, nodes, graph.value_info
+    )
+
+
+def _conditions(nodes: Iterable[FlatNode]) -> Iterator[tuple[FlatNode, Condition | None]]:
+    """Each node, with the branch of an outermost `If` that it is in. Those in an inner `If` are left out."""
+    for node in nodes:
+        yield node, None
+        if node.proto.op_type != "If":
+            yield from ((inner, None) for body in node.subgraphs() for inner in _outside_branches(body.nodes))
+        else:
+            for name, bodies in node.bodies.items():
+                branch = node.inputs[0], name == "then_branch"
+                yield from ((inner, branch) for body in bodies for inner in _outside_branches(body.nodes))
+
+
+def _outside_branches(nodes: Iterable[FlatNode]) -> Iterator[FlatNode]:
+    for node in nodes:
+        yield node
+        for body in node.subgraphs() if node.proto.op_type != "If" else ():
+            yield from _outside_branches(body.nodes)
 
 
 def _drop_unread(graph: FlatGraph, read: set[str]) -> None:

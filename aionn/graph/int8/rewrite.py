@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import enum
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
@@ -23,8 +24,6 @@ VERSION = 1
 
 _BLOB = "/int8"
 _BLOCK = 64
-# Each row of their result is either all NaN or has none.
-_NORMALISATIONS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 _AXES_AS_INPUT_SINCE = {"ReduceMax": 18, "ReduceSum": 13}
 
 
@@ -42,7 +41,9 @@ class _Weights(NamedTuple):
 
 
 class Quantized:
-    """Making one blocks, and reads one matrix at a time. It skips a matrix that is not finite.
+    """Making one blocks, and reads one matrix at a time.
+
+    It skips a matrix that is not finite, and a layer that did not run for `examples`.
 
     Args:
         examples: Rows of the products' inputs, as far as they are known.
@@ -54,11 +55,19 @@ class Quantized:
     ) -> None:
         self._layers, self.form = layers, form
         self._examples = {name: _usable(rows) for name, rows in examples.items()}
+        # Smoothing changes the weights, so a matrix that several inputs meet would be stored for each.
+        users = Counter(
+            weight for weight, _ in {(each.weight, each.source) for each in layers if not each.is_table}
+        )
+        sharing = {layer.source for layer in layers if users[layer.weight] > 1}
         self._scalings = {
-            name: choose_scaling(rows, is_activation=layers.is_activation(name))
+            name: choose_scaling(
+                rows, is_activation=layers.is_activation(name), may_smooth=name not in sharing
+            )
             for name, rows in self._examples.items()
             if form is Form.ROWS
         }
+        self._measurable = [layer for layer in layers if layers.has_run(layer, examples)]
         self._weights: dict[FlatNode, tuple[Layer, _Weights]] = {}
         self._stored = 0
         self._blob = store(self._quantize_all(check_stop))
@@ -79,7 +88,7 @@ class Quantized:
                 return False
             layer, weights = self._weights[node]
             if (add, id(weights)) not in constants:
-                constants[add, id(weights)] = add.constant(weights.integers), add.constant(weights.scales)
+                constants[add, id(weights)] = add.weight(weights.integers), add.weight(weights.scales)
             integers, scales = constants[add, id(weights)]
             if layer.is_table:
                 entries = add("Cast", add("Gather", integers, layer.source), to=TensorProto.FLOAT)
@@ -98,13 +107,12 @@ class Quantized:
         return self._layers.rebuilt(replace, {_BLOB: self._blob})
 
     def _quantize_all(self, check_stop: Callable[[], object]) -> Iterator[Chunk]:
-        # Layers that share a matrix share its integers too, unless it is smoothed for each.
         made: dict[tuple[object, ...], _Weights] = {}
-        for layer in self._layers:
+        for layer in self._measurable:
             check_stop()
             source = "" if layer.is_table or layer.node.attribute("transA").i else layer.source
             scaling = self._scalings.get(source, Scaling())
-            key = layer.weight, layer.transposed, layer.is_table, scaling.divisors is not None and source
+            key = layer.weight, layer.transposed, layer.is_table
             if key not in made:
                 with np.errstate(all="ignore"):
                     integers, scales, noise = self._quantize(layer, scaling, self._examples.get(source))
@@ -163,15 +171,22 @@ class Quantized:
     def _in_blocks(
         self, add: Builder, source: str, integers: str, scales: str, shape: tuple[int, int]
     ) -> str:
-        sizes = {"K": shape[0], "N": shape[1], "bits": 8, "block_size": _BLOCK, "accuracy_level": 4}
-        product = add("com.microsoft.MatMulNBits", source, integers, scales, output="", **sizes)
+        sizes: dict[str, Any] = {
+            "K": shape[0],
+            "N": shape[1],
+            "bits": 8,
+            "block_size": _BLOCK,
+            "accuracy_level": 4,
+        }
+        product = add("com.microsoft.MatMulNBits", source, integers, scales, **sizes)
         # The kernel rounds a NaN to a number. This adds NaN to such a row, and 0 to any other.
         sums = self._reduce(add, "ReduceSum", source)
         return add("Add", product, add("Sub", sums, sums))
 
     def _is_normalised(self, name: str) -> bool:
+        """Then each of its rows is either all NaN or has none."""
         maker = self._layers.producers.get(name)
-        return maker is not None and maker.op_type in _NORMALISATIONS and maker.output[0] == name
+        return maker is not None and maker.op_type == "LayerNormalization" and maker.output[0] == name
 
     def _reduce(self, add: Builder, op_type: str, rows: str) -> str:
         if self._layers.opset >= _AXES_AS_INPUT_SINCE[op_type]:

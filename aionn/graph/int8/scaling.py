@@ -42,7 +42,7 @@ class Scaling(NamedTuple):
         return np.asarray(np.maximum(smoothed.max(1) / self.steps, -smoothed.min(1) / self.zero_point))
 
 
-def choose_scaling(rows: Array | None, *, is_activation: bool) -> Scaling:
+def choose_scaling(rows: Array | None, *, is_activation: bool, may_smooth: bool) -> Scaling:
     """`rows` are examples of the input. Nothing is ever clipped to their range: a run scales each row."""
     if rows is None or len(rows) < _FEWEST_ROWS:
         return Scaling()
@@ -51,6 +51,8 @@ def choose_scaling(rows: Array | None, *, is_activation: bool) -> Scaling:
     # Other values may be positive in these examples by chance.
     if is_activation and share < _ONE_SIDED:
         return Scaling(max(math.ceil(255 * share), _FEWEST_NEGATIVE_STEPS))
+    if not may_smooth:
+        return Scaling()
     # Judged on rows that it has not seen, because outliers that move between channels cannot be smoothed.
     seen, unseen = np.array_split(rows, 2)
     if _noise(Scaling(divisors=_divisors(seen)), unseen) < _WORTH_SMOOTHING * _noise(Scaling(), unseen):
