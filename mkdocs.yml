@@ -25,6 +25,8 @@ nav:
       - batching.md
       - exports.md
       - precision.md
+      - sessions.md
+      - generation.md
       - plans.md
       - fences.md
       - memory.md

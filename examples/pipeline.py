@@ -1,4 +1,4 @@
-"""Transcribe a WAV file with Whisper: its encoder and its decoder, chained by fences through a Memory.
+"""Transcribe a WAV file with Whisper. A generator runs its encoder, and streams its decoder's tokens.
 
 python examples/speak.py "The ship sails at seven." && python examples/pipeline.py speech.wav
 """
@@ -44,43 +44,13 @@ def mel_filters() -> np.ndarray:
     return np.stack([np.interp(hertz, three, [0, 2 / np.ptp(three), 0]) for three in corners])
 
 
-def fill_spectrogram(path: Path, features: np.ndarray) -> None:
+def spectrogram(path: Path) -> np.ndarray:
     samples = read_wav(path)
     padded = np.pad(np.pad(samples, (0, RATE * SECONDS - len(samples))), WINDOW // 2, "reflect")
     frames = np.lib.stride_tricks.sliding_window_view(padded, WINDOW)[::HOP][:FRAMES]
     power = np.abs(np.fft.rfft(frames * np.hanning(WINDOW + 1)[:-1])) ** 2
     levels = np.log10(np.maximum(mel_filters() @ power.T, 1e-10))
-    features[0] = (np.maximum(levels, levels.max() - 8) + 4) / 4
-
-
-def first_inputs(decoder: aionn.CompiledModel, heard: aionn.Memory, prompt: list[int]) -> dict:
-    empty_cache = {
-        name: np.empty((1, spec.shape[1], 0, spec.shape[3]), spec.dtype)
-        for name, spec in decoder.inputs.items()
-        if name.startswith("past_key_values.")
-    }
-    return {"input_ids": [prompt], "encoder_hidden_states": heard, "use_cache_branch": [False], **empty_cache}
-
-
-async def decode(decoder: aionn.CompiledModel, inputs: dict, outputs: aionn.Outputs, settings: dict) -> list:
-    """The likeliest token, again and again, from the outputs of the decoder's first run on."""
-    tokens = []
-    async with decoder.burst() as burst:
-        while len(tokens) < settings["max_length"] // 2:
-            scores = outputs["logits"][0, -1]
-            scores[settings["suppress_tokens"]] = -np.inf
-            if (token := int(scores.argmax())) == settings["eos_token_id"]:
-                break
-            # Only the first run computes the keys and values of the audio.
-            cache = {
-                name.replace("present", "past_key_values"): value
-                for name, value in outputs.items()
-                if name.startswith("present.") and (".decoder." in name or not tokens)
-            }
-            tokens.append(token)
-            inputs = inputs | cache | {"input_ids": [[token]], "use_cache_branch": [True]}
-            outputs = await burst.run(inputs)
-    return tokens
+    return (np.maximum(levels, levels.max() - 8) + 4) / 4
 
 
 async def transcribe(path: Path, folder: str, language: str) -> str:
@@ -93,24 +63,10 @@ async def transcribe(path: Path, folder: str, language: str) -> str:
         settings["task_to_id"]["transcribe"],
         settings["no_timestamps_token_id"],
     ]
-    async with aionn.Engine() as engine:
-        encoder = await engine.load(await locate(folder, "onnx/encoder_model.onnx"))
-        decoder = await engine.load(await locate(folder, "onnx/decoder_model_merged.onnx"))
-
-        # What the encoder heard stays where the two models run: on their device, or else on the host.
-        roles = [encoder.outputs["last_hidden_state"], decoder.inputs["encoder_hidden_states"]]
-        heard = await engine.allocate(roles, shape=(1, FRAMES // 2, None))
-        features = np.empty((1, BANDS, FRAMES), np.float32)
-        inputs = first_inputs(decoder, heard, prompt)
-
-        # Three stages, queued at once. Each reads its input only when the one before has signalled,
-        # and a failure, such as a missing file, travels to the end of the chain.
-        filled = asyncio.create_task(asyncio.to_thread(fill_spectrogram, path, features))
-        encoding = encoder.execution({"input_features": features}, {"last_hidden_state": heard})
-        encoded = encoding.start_compute_with_dependencies([filled])
-        decoded = decoder.execution(inputs).start_compute_with_dependencies([encoded])
-
-        tokens = await decode(decoder, inputs, await decoded, settings)
+    inputs = {"input_features": (await asyncio.to_thread(spectrogram, path))[None]}
+    async with await aionn.load_generator(folder) as whisper:
+        stream = whisper.generate(prompt, inputs=inputs, max_tokens=224, suppress=settings["suppress_tokens"])
+        tokens = [token async for token in stream]
     vocabulary = await locate(folder, "tokenizer.json")
     tokenizer = await asyncio.to_thread(lambda: Tokenizer.from_str(vocabulary.read_text("utf-8")).compile())
     return tokenizer.decode(tokens).strip()

@@ -13,6 +13,7 @@ import pytest
 
 import aionn
 from tests.manual.blocks import blocks_of
+from tests.zoo import catalogue, store
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -50,9 +51,17 @@ def example_models(tmp_path_factory):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page)], ids=lambda page: page.name)
 def test_the_code_of_a_page_runs(page, example_models, tmp_path):
     shutil.copytree(example_models, tmp_path, dirs_exist_ok=True)
+    if '"smollm2"' in page.read_text("utf-8"):
+        (tmp_path / "smollm2").symlink_to(store.exported(catalogue.SMOL).parent)
     result = run(page, tmp_path)
     assert result.returncode == 0, result.stdout
     assert not re.search(r"Traceback|never awaited|failure\.unawaited", result.stdout), result.stdout
+
+
+@pytest.mark.parametrize("entry", [catalogue.SMOL, catalogue.SMOL_OPTIMUM], ids=lambda entry: entry.exporter)
+def test_the_export_commands_are_those_that_the_zoo_runs(entry):
+    command = catalogue.COMMANDS[entry.exporter].format(repo=entry.architecture, folder="smollm2")
+    assert command in (DOCS / "generation.md").read_text("utf-8")
 
 
 def test_few_blocks_are_not_run():

@@ -34,7 +34,7 @@ from aionn.loading.autotuner import FAVOURED, Autotuner, Speeds
 from aionn.loading.cache import Cache
 from aionn.loading.deploy import deploy
 from aionn.loading.plan_builder import PlanBuilder
-from aionn.loading.precision import Outcome, PrecisionTuner, Variant, original_runs
+from aionn.loading.precision import Exam, Outcome, PrecisionTuner, Variant, original_runs
 from aionn.loading.trials import Trials
 from aionn.planning import Plan
 from aionn.telemetry import log
@@ -84,7 +84,8 @@ class Placement:
         runtime = self._runtime = model.runtime
         self._model, self._request, self._context = model, request, context
         self._cache = None if request.cache_dir is None else Cache(request.cache_dir)
-        self._samples = _read_samples(model, request.samples)
+        self._exam = request.samples if isinstance(request.samples, Exam) else None
+        self._samples = None if self._exam else _read_samples(model, request.samples)
         if not request.explicit:
             # A device that declares itself slower than `reference`, such as a software GPU, must be named.
             slowest = runtime.reference.driver.speed or 0.0
@@ -178,7 +179,9 @@ class Placement:
 
     async def _lower_precision(self, trials: Trials, wanted: Precision) -> None:
         model = self._model
-        tuner = PrecisionTuner(trials, wanted, self._samples, self._variant, self._deploy_for_trials)
+        tuner = PrecisionTuner(
+            trials, wanted, self._exam or self._samples, self._variant, self._deploy_for_trials
+        )
         outcome = await tuner.run(self._bf16, self._ops)
         if (variant := outcome.variant) is not None:
             try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from functools import partial
 from time import perf_counter
 from typing import NamedTuple
@@ -44,6 +44,17 @@ class Variant(NamedTuple):
     speeds: Mapping[str, float]
 
 
+Run = Callable[[Values], Awaitable[Values]]
+
+
+class Exam(NamedTuple):
+    """In place of samples: their name, how to make them with the original, and how to compare results."""
+
+    inputs: str
+    make_samples: Callable[[Run], Awaitable[list[Values]]]
+    error: Callable[[Sequence[Values], Sequence[Values]], float]
+
+
 class Outcome(NamedTuple):
     """`variant` is None if the original stays. A result that is not `lasting` may be other next time."""
 
@@ -66,12 +77,14 @@ class PrecisionTuner:
         self,
         trials: Trials,
         wanted: Precision,
-        samples: Sequence[Values] | None,
+        samples: list[Values] | Exam | None,
         original: Variant,
         deploy: Callable[[Variant], Deployment],
     ) -> None:
         self._trials, self._wanted, self._original, self._deploy = trials, wanted, original, deploy
-        self._samples, self._is_made_up = samples or [], samples is None
+        self._exam = samples if isinstance(samples, Exam) else None
+        self._samples, self._is_made_up = samples if isinstance(samples, list) else [], samples is None
+        self._error = relative_error if self._exam is None else self._exam.error
         self._expected: list[Values] = []
         self._tried: list[_Tried] = []
 
@@ -88,8 +101,10 @@ class PrecisionTuner:
                 make = partial(varied_inputs, graph.inputs, layers.vocabularies(), _MADE_UP_SAMPLES)
                 self._samples = await trials.in_background(make)
             async with self._reference() as reference:
-                self._expected = [(await trials.run(reference, sample))[0] for sample in self._samples]
-                if math.isnan(await trials.in_background(partial(relative_error, *[self._expected] * 2))):
+                if self._exam is not None:
+                    self._samples = await self._exam.make_samples(partial(trials.results, reference))
+                self._expected = [await trials.results(reference, sample) for sample in self._samples]
+                if math.isnan(await trials.in_background(partial(self._error, *[self._expected] * 2))):
                     raise BadDataError("an output was empty, or only zeros or numbers that are not finite")
                 failure = f"{kind} could not be run on these devices"
                 advice = " It needs `cpu` or `isolated:cpu`." if bf16 is None else ""
@@ -104,6 +119,8 @@ class PrecisionTuner:
 
     @property
     def _inputs(self) -> str:
+        if self._exam is not None:
+            return self._exam.inputs
         count = len(self._samples)
         return "made-up inputs" if self._is_made_up else f"{count} sample{'s' * (count != 1)}"
 
@@ -154,15 +171,15 @@ class PrecisionTuner:
         runs = []
         async with self._plan(self._original._replace(graph=graph)) as plan:
             for sample in samples:
-                results, _ = await trials.run(plan, sample)
+                results = await trials.results(plan, sample)
                 runs.append({name: results[tap] for name, tap in taps.items()})
         return await trials.in_background(lambda: {n: np.concatenate([run[n] for run in runs]) for n in taps})
 
     async def _try(self, reference: Runnable, variant: Variant, what: str) -> _Tried:
         trials = self._trials
         async with self._plan(variant, needs_its_devices=bool(variant.speeds)) as plan:
-            results = [(await trials.run(plan, sample))[0] for sample in self._samples]
-            error = await trials.in_background(partial(relative_error, results, self._expected))
+            results = [await trials.results(plan, sample) for sample in self._samples]
+            error = await trials.in_background(partial(self._error, results, self._expected))
             self._tried.append(_Tried(variant, what, error, await self._speedup(reference, plan)))
         return self._tried[-1]
 
@@ -174,7 +191,7 @@ class PrecisionTuner:
             for side, at in np.ndindex(best.shape):
                 _, seconds = await self._trials.run((reference, plan)[side], samples[at])
                 best[side, at] = min(best[side, at], seconds)
-            speedup = float(best[0].sum() / best[1].sum())
+            speedup = float(np.exp(np.log(best[0] / best[1]).mean()))
             # Noise must not cost the user the precision, so a narrow miss gets more time.
             patience = 4 if 1 / _CLEAR_GAIN < speedup < _CLEAR_GAIN else 1
             if rounds >= _FEWEST_ROUNDS and perf_counter() - began > patience * _SECONDS_TO_COMPARE:

@@ -67,5 +67,8 @@ class Trials:
                 clock.cancel(timer)
         return results, perf_counter() - context.arrival - context.stats.queued_time
 
+    async def results(self, plan: Runnable, sample: Values) -> Values:
+        return (await self.run(plan, sample))[0]
+
     def log(self, level: int, event: str, **fields: object) -> None:
         log.emit(level, event, self.context.variables, model=self.model.graph.name, **fields)

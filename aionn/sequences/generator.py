@@ -17,11 +17,11 @@ from aionn.graph import Graph, read_graph
 from aionn.loading.load import download_with
 from aionn.loading.naming import name_of_file
 from aionn.planning import Plan
+from aionn.sequences.accuracy import exam_for
 from aionn.sequences.decoder import Decoder
 from aionn.sequences.folder import Files, find_files
 from aionn.sequences.layout import ENCODED, Layout, read_layout
 from aionn.sequences.loop import GenerationLoop
-from aionn.sequences.probe import made_up_samples
 from aionn.sequences.sampling import Sampler
 from aionn.sequences.slots import Slots
 from aionn.sequences.stream import Stream, StreamState
@@ -249,8 +249,7 @@ async def open_generator(
             encoder = await load(path, name=f"{name} encoder", **options)
             stack.push_async_callback(encoder.aclose)
             width = _width(layout, encoder._handle.model.graph)
-        samples = made_up_samples(layout, width) if options.get("precision") else None
-        model = await load(graph, name=name, samples=samples, **options)
+        model = await load(graph, name=name, samples=exam_for(layout, width), **options)
         stack.push_async_callback(model.aclose)
         loaded = model._handle.model
         decoder = await loops.result_of(

@@ -10,10 +10,11 @@ from __future__ import annotations
 import itertools
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextvars import Context
 from functools import partial
 from time import perf_counter
+from typing import Any
 
 from aionn.concurrency.signals import Fiber, Once, Signal, ended, first_of, unless_stopped
 from aionn.dispatch import flow
@@ -54,7 +55,7 @@ class GenerationLoop:
         self._waiting: dict[StreamState, None] = {}
         self._has_stopped_streams = False
         self._woken: Signal[None] = Signal()
-        self._step: tuple[Call, Sequence[StreamState]] | None = None
+        self._step: tuple[StepContext, Sequence[StreamState]] | None = None
         self._lock = threading.Lock()
         self._is_running = False
 
@@ -76,6 +77,8 @@ class GenerationLoop:
         with self._lock:
             self._arrivals.append(stream)
             was_running, self._is_running = self._is_running, True
+        if stream.stop_reason is not None:  # Its timer came first.
+            self._has_stopped_streams = True
         if was_running:
             self.wake()
         else:
@@ -87,9 +90,12 @@ class GenerationLoop:
     def note_stop(self) -> None:
         """A stream has a `stop_reason`. If no other needs the run in progress, that ends too."""
         self._has_stopped_streams = True
+        self._cancel_unwanted_step()
+        self.wake()
+
+    def _cancel_unwanted_step(self) -> None:
         if (step := self._step) is not None and all(stream.stop_reason for stream in step[1]):
             step[0].cancel()
-        self.wake()
 
     def free_cache(self) -> None:
         """Its model has closed, so it has no stream and gets none."""
@@ -114,12 +120,12 @@ class GenerationLoop:
                 else await deployment.runner.fallback.plan(trials.context)
             )
 
-            async def run(inputs: Values) -> Values:
-                return (await trials.run(plan, inputs))[0]
-
             layout = self._decoder.layout
             return await probe(
-                layout, self._width, run, rounds=layout.rounds or deployment.precision is not None
+                layout,
+                self._width,
+                partial(trials.results, plan),
+                rounds=layout.rounds or deployment.precision is not None,
             )
         finally:
             model.pins.discard(trials)
@@ -152,7 +158,8 @@ class GenerationLoop:
         # Replace the signal before looking at the streams, so that a change from now on ends the wait.
         self._woken = woken = Signal[None]()
         context.raise_if_stopped()
-        self._drop_stopped()
+        self._drop_stopped_waiting()
+        self._drop_stopped(self.slots.running.values())
         if not (probed := self.abilities()).done:
             if self._waiting:
                 await unless_stopped(first_of(probed, woken), context.stopped)
@@ -177,12 +184,23 @@ class GenerationLoop:
             self._waiting[self._arrivals[0]] = None
             self._arrivals.popleft()
 
-    def _drop_stopped(self) -> None:
-        look_at_all, self._has_stopped_streams = self._has_stopped_streams or bool(self._arrivals), False
-        self._take_arrivals()
-        for stream in [*self.slots.running.values(), *(self._waiting if look_at_all else ())]:
+    def _drop_stopped(self, streams: Iterable[StreamState]) -> None:
+        for stream in list(streams):
             if stream.stop_reason is not None:
                 self._end(stream, stream.stop_reason)
+
+    def _drop_stopped_waiting(self) -> None:
+        # Thousands may wait, so they are looked at only when one has stopped.
+        look, self._has_stopped_streams = self._has_stopped_streams, False
+        self._take_arrivals()
+        self._drop_stopped(self._waiting if look else ())
+
+    async def _attend(self, run: Signal[Any]) -> None:
+        """Wait for `run`. Meanwhile, streams that have no slot end as soon as they are stopped."""
+        while not run.done:
+            self._woken = woken = Signal[None]()
+            self._drop_stopped_waiting()
+            await first_of(run, woken)
 
     def _admit(self, *, reuses: bool) -> None:
         free = self.slots.free if reuses else dict.fromkeys(self.slots.free, ())
@@ -217,16 +235,20 @@ class GenerationLoop:
         if not (streams := [stream for stream in streams if stream.stop_reason is None]):
             return
         began, is_decoding = perf_counter(), streams[0].is_decoding
-        try:
-            outcomes = await self._tokens(context, streams, count)
-        except AionnError as failure:
-            error = failure.with_traceback(None)
-        else:
+        with context.scope() as scope:
+            # Set `_step`, then look at the streams. `stop` does the reverse, so one sees the other.
+            self._step = scope, streams
+            self._cancel_unwanted_step()
+            await self._attend(run := Fiber(self._tokens(scope, streams, count)))
+            self._step = None
+        if not isinstance(error := run.error, AionnError):
+            outcomes = run.result()
             self._budget.observe(None if is_decoding else count, seconds := perf_counter() - began)
             self.counters.busy_time += seconds
             for stream, outcome in outcomes:
                 self._take(stream, outcome)
             return
+        error.__traceback__ = None
         context.raise_if_stopped()
         if self._model.runtime.cpu.pool.stuck and self._decoder.layout.is_grouped:
             # A run that was written off may yet write to the cache, so all start afresh with a new one.
@@ -260,12 +282,9 @@ class GenerationLoop:
         call = Call(options, inputs, Profile(), None)
         stats = call.own_stats()
         call.variables, call.admitted, stats.batch_size = rows[0].variables, True, len(rows)
-        self._step = call, rows
-        try:
-            flow.submit(model, call)
-            results = (await call)._values
-        finally:
-            self._step = None
+        flow.submit(model, call)
+        context.stopped.when_done(call.cancel)
+        results = (await call)._values
         if len(rows) > 1:
             model.counters.batched(len(rows), 1)
         for row in rows:

@@ -6,12 +6,12 @@ count positions from the length of the cache and so cannot be padded, and some s
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from aionn.execution.context import Values
+from aionn.loading.precision import Run
 from aionn.sequences.decoder import Decoder, Row
 from aionn.sequences.layout import ENCODED, LOGITS, Layout
 from aionn.sequences.scheduler import Sharing
@@ -19,13 +19,10 @@ from aionn.types.compare import relative_error
 from aionn.types.errors import BadDataError, OpFailedError
 from aionn.types.tensors import Array
 
-Run = Callable[[Values], Awaitable[Values]]
-
 _SHORT, _LONG = 4, 12
 _ENCODED = 5
 _AGREES = 1e-3
 _AGREES_ROUGHLY = 0.1
-_SAMPLE_PAIRS, _SAMPLE_LENGTH = 4, 24
 
 
 class Abilities(NamedTuple):
@@ -54,7 +51,7 @@ async def probe(layout: Layout, width: int, run: Run, *, rounds: bool) -> Abilit
         )
 
     short, long, other = rows = [
-        _made_up(decoder, slot, length + 1, width, random)
+        made_up_row(decoder, slot, length + 1, width, random)
         for slot, length in enumerate((_SHORT, _LONG, _LONG))
     ]
     whole, alone = {}, {}
@@ -74,21 +71,7 @@ async def probe(layout: Layout, width: int, run: Run, *, rounds: bool) -> Abilit
     return Abilities(sharing, not layout.has_encoder and await agrees([long], _LONG - _SHORT, [whole[long]]))
 
 
-def made_up_samples(layout: Layout, width: int) -> list[Values]:
-    """Inputs on which to measure a lower precision: steps after a cache, and prompts."""
-    decoder, random, samples = Decoder(layout, 1, _SAMPLE_LENGTH), np.random.default_rng(0), []
-    for is_step in (True, False) * _SAMPLE_PAIRS:
-        row = _made_up(decoder, 0, _SAMPLE_LENGTH, width, random)
-        row.cached = is_step * (_SAMPLE_LENGTH - 1)
-        for each in layout.cross if is_step else ():
-            row.encoded[each.past] = random.standard_normal((1, each.heads, _ENCODED, each.size)).astype(
-                each.dtype
-            )
-        samples.append(decoder.inputs([row], _SAMPLE_LENGTH - row.cached))
-    return samples
-
-
-def _made_up(decoder: Decoder, slot: int, length: int, width: int, random: np.random.Generator) -> Row:
+def made_up_row(decoder: Decoder, slot: int, length: int, width: int, random: np.random.Generator) -> Row:
     layout = decoder.layout
     row = Row(tokens=random.integers(layout.vocabulary, size=length).tolist(), slot=slot)
     if layout.has_encoder:

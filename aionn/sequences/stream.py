@@ -65,6 +65,11 @@ class StreamState(Row):
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_tokens
 
+    @property
+    def error(self) -> BaseException | None:
+        """A stream that was stopped has its error at once, although its slot is free only after the step."""
+        return self.ended.error if self.ended.done else self.stop_reason
+
     def update_readiness(self) -> None:
         self.is_paused = len(self.unread) > (_MOST_UNREAD // 2 if self.is_paused else _MOST_UNREAD - 1)
         self.is_ready = not self.is_paused and self.encoding is None
@@ -73,6 +78,7 @@ class StreamState(Row):
         if self.stop_reason is None and not self.ended.done:
             self.stop_reason = reason
             self.on_stop()
+            self.readable.settle()
 
     def close(self) -> None:
         """Its reader wants no more."""
@@ -116,10 +122,10 @@ class Stream:
     @property
     def finish_reason(self) -> str | None:
         """None while it runs. Then "stop", "max_tokens", "max_length", "cancelled" or "error"."""
-        ended = self._state.ended
-        if ended.error is not None:
-            return "cancelled" if isinstance(ended.error, WorkCancelledError) else "error"
-        return ended.result() if ended.done else None
+        state = self._state
+        if (error := state.error) is not None:
+            return "cancelled" if isinstance(error, WorkCancelledError) else "error"
+        return state.ended.result() if state.ended.done else None
 
     @property
     def report(self) -> StreamReport:
@@ -133,17 +139,17 @@ class Stream:
         state = self._state
         if self._is_read:
             raise BadStateError("another task is reading this stream. Give each reader a stream of its own.")
-        while not (state.unread or state.ended.done or state.is_closed):
+        while not (state.unread or state.ended.done or state.stop_reason):
             # Replace the signal, then look again. The loop adds a token before it reads `readable`.
             state.readable = readable = Signal[None]()
-            if not (state.unread or state.ended.done):
+            if not (state.unread or state.ended.done or state.stop_reason):
                 await self._wait(readable)
         if state.unread and not state.is_closed:
             token = state.unread.popleft()
             if len(state.unread) == _MOST_UNREAD // 2:
                 self._wake()
             return token
-        if isinstance(error := state.ended.error, AionnError) and not state.is_closed:
+        if isinstance(error := state.error, AionnError) and not state.is_closed:
             raise error._again()
         raise StopAsyncIteration
 

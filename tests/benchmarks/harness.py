@@ -37,7 +37,7 @@ class Figure:
         ratio = self.value / self.peer_value
         target = met = ""
         if self.at_most is not None:
-            target, met = f"at most {self.at_most:g}", "yes" if ratio <= self.at_most else "NO"
+            target, met = f"at most {self.at_most:.3g}", "yes" if ratio <= self.at_most else "NO"
         elif self.at_least is not None:
             target, met = f"at least {self.at_least:g}", "yes" if ratio >= self.at_least else "NO"
         peer = f"{self._amount(self.peer_value)}: {self.peer}"

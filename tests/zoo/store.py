@@ -75,7 +75,7 @@ def build(entries):
     print(f"Exporting {sum(map(len, missing.values()))} models to {_MODELS}", file=sys.stderr)
     processes = min(os.cpu_count() or 1, _MOST_PROCESSES)
     with ThreadPoolExecutor(processes) as pool:
-        pythons = list(pool.map(_environment, missing))
+        pythons = list(pool.map(environment, missing))
         commands = [
             [python, "-m", "tests.zoo.exporters", _MODELS, *names[start::processes]]
             for python, names in zip(pythons, missing.values(), strict=True)
@@ -84,7 +84,12 @@ def build(entries):
         list(pool.map(_run, commands))
 
 
-def _environment(requirements):
+def environment_of(entry):
+    """The Python that has the entry's exporter."""
+    return environment(_REQUIREMENTS.get(entry.exporter, _TODAY))
+
+
+def environment(requirements):
     folder = _CACHE / f"environment-{_digest(requirements, sys.version_info[:2])}"
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     if not (stamp := folder / "installed").exists():
