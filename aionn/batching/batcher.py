@@ -112,16 +112,19 @@ class Batcher:
         """None if it should not wait for a batch: it has no company, or shapes that cannot be collated."""
         if not (self.crowded or self._max_wait or any(p.running or p.queue.size for p in self._pools)):
             return None
-        if call.profile.key is not None:
-            return call.profile.key
-        verifier = self._verifier
-        key = verifier.collator.key_of(call.inputs)
-        verifier.note_key(key if isinstance(key, str) else None)
-        if isinstance(key, str) or key.rows >= verifier.settings.max_size:
-            return None
-        if len(call.inputs) == len(verifier.collator.rows.input_axes):  # Then it depends on no value.
-            call.profile.key = key
-        return key
+        profile, verifier = call.profile, self._verifier
+        if profile.key is not None:
+            return profile.key
+        if profile.shape_key is None:
+            key = verifier.collator.key_of(call.inputs)
+            verifier.note_key(key if isinstance(key, str) else None)
+            if isinstance(key, str) or key.rows >= verifier.settings.max_size:
+                return None
+            profile.shape_key = key
+        if len(call.inputs) > len(verifier.collator.rows.input_axes):
+            return verifier.collator.with_shared(profile.shape_key, call.inputs)
+        profile.key = profile.shape_key
+        return profile.key
 
     def is_oversized(self, call: Call) -> bool:
         verifier = self._verifier
@@ -313,7 +316,9 @@ class Batcher:
         # Several one-thread batches at once beat one batch on all threads. This job's worker counts as free.
         free = pool.workers - max(len(pool.running) - 1, len(self.shared.running))
         if free > 1:
-            parts = min(free, (tuner.seconds_for(queue.elements) or 0.0) // _WORTH_DIVIDING_SECONDS)
+            # Whoever lets calls wait for company wants large runs more than early answers.
+            worth_it = max(_WORTH_DIVIDING_SECONDS, self._max_wait)
+            parts = min(free, (tuner.seconds_for(queue.elements) or 0.0) // worth_it)
             if parts > 1:
                 elements = min(elements, queue.elements / parts + queue.oldest()[1].elements / 2)
         rows = verifier.settings.max_size if verifier.enabled else 0

@@ -43,7 +43,7 @@ class Collator:
     padding: PadRule | None
 
     def key_of(self, values: Values) -> BatchKey | str:
-        """For a call that must run alone, sentences that say why."""
+        """By its shapes alone. For a call that must run alone, sentences that say why."""
         row_axes, checks, empty = self.rows.input_axes, self.rows.sizes, {}
         if (cache := self.rows.empty_cache) is not None and _is_empty(values, cache.axes):
             checks, empty = cache.sizes, dict(cache.axes)
@@ -66,8 +66,16 @@ class Collator:
             )
             for name, axis in row_axes.items()
         )
-        shared = tuple((name, _identity(values[name])) for name in sorted(values.keys() - row_axes.keys()))
-        return BatchKey(Kind(shapes, shared), counts.pop(), lengths.pop(), sum(map(math.prod, shapes)))
+        return BatchKey(Kind(shapes, ()), counts.pop(), lengths.pop(), sum(map(math.prod, shapes)))
+
+    def with_shared(self, key: BatchKey, values: Values) -> BatchKey:
+        """With the values of the inputs that have no rows."""
+        kind, rows, length, width = key
+        assert isinstance(kind, Kind)
+        names = sorted(values.keys() - self.rows.input_axes.keys())
+        return BatchKey(
+            Kind(kind.shapes, tuple([(name, _identity(values[name])) for name in names])), rows, length, width
+        )
 
     def differing_input(self, first: BatchKey, second: BatchKey) -> str | None:
         """An input without rows that keeps two calls apart, if nothing else does."""

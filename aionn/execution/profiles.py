@@ -52,14 +52,16 @@ class BatchKey(NamedTuple):
 class Profile:
     """A profile exists only for inputs that have passed the checks, so finding one stands in for them.
 
-    `next_turn` has the calls with such inputs that wait for their event loop's next turn.
+    `next_turn` has the calls with such inputs that wait for their event loop's next turn. `key` is
+    `shape_key`, if no input's value matters to which calls they may share a run with.
     """
 
-    __slots__ = ("_tiny_runs", "fastest", "key", "next_turn", "tiny")
+    __slots__ = ("_tiny_runs", "fastest", "key", "next_turn", "shape_key", "tiny")
 
     def __init__(self) -> None:
         self.fastest = math.inf
         self.key: BatchKey | None = None
+        self.shape_key: BatchKey | None = None
         self.next_turn: dict[Any, bool] = {}
         self.tiny = False
         self._tiny_runs = 0

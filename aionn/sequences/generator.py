@@ -36,6 +36,8 @@ from aionn.types.precision import PrecisionStatus
 _USUAL_LENGTH = 2048
 # By default the cache takes no more than this share of the engine's `memory_limit`.
 _CACHE_SHARE = 0.25
+# The runtime's threads stay awake from one step to the next, which takes a tenth off each.
+_BETWEEN_STEPS = {"session.intra_op.spin_duration_us": "3000"}
 _NOT_FOR_GENERATORS = ("batch", "columns", "outputs", "samples", "state")
 
 
@@ -249,6 +251,8 @@ async def open_generator(
             encoder = await load(path, name=f"{name} encoder", **options)
             stack.push_async_callback(encoder.aclose)
             width = _width(layout, encoder._handle.model.graph)
+        if isinstance(settings := options.get("session_options") or {}, Mapping):
+            options["session_options"] = {**_BETWEEN_STEPS, **settings}
         model = await load(graph, name=name, samples=exam_for(layout, width), **options)
         stack.push_async_callback(model.aclose)
         loaded = model._handle.model
