@@ -47,8 +47,9 @@ class Engine:
     """Owns devices and their workers. It belongs to no event loop, so any number of loops may use it.
 
     `devices` are the candidates for automatic placement. `threads` defaults to the cores that the
-    process may use. `max_pending` bounds each device's queue. With `inline=False`, not even a tiny
-    model runs on the event loop. `memory_limit` is the most bytes that one run may take beside the
+    process may use. `max_pending` bounds each device's queue, and a call that would wait there for longer
+    than `max_queue_seconds` is refused. With `inline=False`, not even a tiny model runs on the event loop.
+    `memory_limit` is the most bytes that one run may take beside the
     weights; the default is half of the memory. `rest_seconds` is a failing device's first rest.
     `model_budget` is the most bytes of weights that loaded models hold together, and `keep_alive` the
     seconds that an idle one stays loaded. `stuck_seconds` is how long a run that was told to stop, or a
@@ -61,6 +62,7 @@ class Engine:
         *,
         threads: int | None = None,
         max_pending: int = 16384,
+        max_queue_seconds: float = math.inf,
         inline: bool = True,
         memory_limit: int | None = None,
         rest_seconds: float = 1.0,
@@ -78,6 +80,7 @@ class Engine:
         self._runtime = Runtime(
             threads=threads_or_all(threads),
             max_pending=check_count("max_pending", max_pending, least=0),
+            max_queue_seconds=check_duration("max_queue_seconds", max_queue_seconds, may_be_zero=False),
             inline=inline,
             memory_limit=check_count("memory_limit", memory_limit, least=1),
             rest_seconds=check_duration("rest_seconds", rest_seconds),

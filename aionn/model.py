@@ -57,6 +57,12 @@ class CallableModel:
         return self._loaded.graph.outputs
 
     @property
+    def state(self) -> Mapping[str, str]:
+        """The `state` that it was loaded with: inputs, and the outputs that feed them in a session."""
+        layout = self._loaded.state
+        return MappingProxyType({} if layout is None else layout.pairs)
+
+    @property
     def plan(self) -> Plan:
         """Which device runs which nodes now. Print it to see why."""
         if not (plan := self._loaded.deployment.plan).steps:

@@ -17,7 +17,7 @@ from aionn.execution.inline import InlineRunner
 from aionn.execution.profiles import BatchKey
 from aionn.execution.stats import CallStats
 from aionn.scheduling.clock import Clock, Timer
-from aionn.scheduling.pool import WorkerPool
+from aionn.scheduling.pool import QueueFull, WorkerPool
 from aionn.scheduling.queue import Job, Share
 from aionn.telemetry import log
 from aionn.types.codes import Priority
@@ -143,8 +143,16 @@ class Batcher:
         each = ahead / self._first_pool.workers
         # A burst may make far larger batches than any so far, and those may cost little more.
         possible = min(each, own / key.rows * self._verifier.settings.max_size)
+        if own <= 2 * tuner.most_elements:  # Calls of this size have run, so the tuner's limit is no guess.
+            possible = min(possible, max(own, tuner.usual_limit))
         doubt = min(1.0, 2 * max(own, tuner.most_elements) / possible)
         return doubt * each * seconds / batch, seconds
+
+    def longest_wait(self, priority: Priority) -> float:
+        """For how many seconds the oldest call has been waiting, beyond its wait for company."""
+        with self._lock:
+            queue = self._queues[priority]
+            return perf_counter() - queue.oldest()[0].waiting_since - self._max_wait if queue else 0.0
 
     def add(self, call: Call, key: BatchKey) -> None:
         priority = call.options.priority
@@ -267,8 +275,18 @@ class Batcher:
             if queue and len(taken) == 1:
                 self._verifier.note_unmatched(taken[0].key, queue.oldest()[1])
         self._end_wait(taken, now)
+        if queue and taken and taken[0].batch_wait > self._first_pool.max_queue_seconds:
+            self._refuse_overdue(taken)
         batches, taken[:] = self._collate(self.shared, taken, now)
         return batches
+
+    def _refuse_overdue(self, calls: list[Call]) -> None:
+        """A burst may be let in before its cost is known."""
+        for call in calls:
+            try:
+                self._first_pool.check_wait(call.batch_wait - self._max_wait if call.may_be_refused else 0.0)
+            except QueueFull as refusal:
+                call.stop(refusal.with_traceback(None))
 
     def _start(self, job: Job[list[Batch]], others: list[Call]) -> None:
         if job.error is not None:

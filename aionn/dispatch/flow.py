@@ -140,7 +140,9 @@ def finish(model: LoadedModel, call: Call, results: Values | None, error: AionnE
             stats.precision = None if stats.fell_back and kind == "bf16" else kind
         if error is None:
             assert results is not None
-            model.counters.succeeded(seconds)
+            (counters := model.counters).succeeded(seconds)
+            counters.queued_time += stats.queued_time + call.batch_wait
+            counters.driver_time += stats.driver_time
             outputs = Outputs(results, partial(CallStats.report, stats, seconds, call.batch_wait), call.gaps)
         else:
             refused = isinstance(error, pool.Refused)

@@ -65,7 +65,7 @@ class Call(Signal[Outputs]):
     """
 
     # Few calls set these, and a tiny one would pay for each assignment.
-    admitted, may_batch, preemptions = False, True, 0
+    admitted, may_be_refused, may_batch, preemptions = False, False, True, 0
     key: BatchKey | None = None
     waiting_since = 0.0
 
@@ -106,6 +106,7 @@ class Call(Signal[Outputs]):
         """Move to `RUNNING`, and give the context for its jobs, which stops when the call does."""
         context = StepContext(self.options, self.own_stats(), self.variables, self.arrival, self.deadline)
         context.has_device_values = self.bindings is not None and self.bindings.has_device_values
+        context.may_be_refused = self.may_be_refused and not self.preemptions
         self.move(RUNNING, partial(_stop_context, context))
         if self.stop_reason is not None:
             _stop_context(context, self)

@@ -40,6 +40,7 @@ class StepContext:
         stopped: Fails, with the reason, when the work should end.
         variables: The caller's context variables, for log events and async ops.
         is_probe: The run goes to a device that is rested or stuck, and its failure counts for nothing.
+        may_be_refused: It need not begin if it has waited for longer than `max_queue_seconds`.
         arrival: The place in every queue. Later steps keep that of the first.
     """
 
@@ -50,7 +51,7 @@ class StepContext:
     deadline: float = math.inf
     stopped: Signal[None] = field(default_factory=Signal)
     _step: int | None = _OWN_INDEX
-    may_fall_back = is_probe = has_device_values = one_thread = _repeats = False
+    may_fall_back = may_be_refused = is_probe = has_device_values = one_thread = _repeats = False
 
     def with_new_stats(self) -> StepContext:
         """For a run that is reported apart, or not at all."""
@@ -147,6 +148,8 @@ class StepContext:
                 if self.deadline < math.inf and job.least and pool.queue.size:
                     # Others wait, and can use the time that this job would spend in vain.
                     pool.refuse_if_late(self.deadline, job.least * _SURE_SHARE)
+                if self.may_be_refused and pool.queue.size and not self.stats.attempts:
+                    pool.check_wait(job.left_queue_at - job.queued_at)
                 return work(threads)
             finally:
                 self.stopped.unsubscribe(drop)

@@ -87,6 +87,7 @@ class Runtime:
         *,
         threads: int,
         max_pending: int,
+        max_queue_seconds: float,
         inline: bool,
         memory_limit: int,
         rest_seconds: float,
@@ -109,7 +110,7 @@ class Runtime:
         self.relay = WorkerPool("relay", 1)
         self.refusal: str | None = None
         self.forked = False
-        self._max_pending = max_pending
+        self._max_pending, self._max_queue_seconds = max_pending, max_queue_seconds
         self.models: dict[Closable, None] = {}
         # What each open trace records with, and what writes it out.
         self.traces: dict[Callable[[Finished], None], Callable[[], Signal[None]]] = {}
@@ -204,7 +205,12 @@ class Runtime:
             unavailable = UnavailableDeviceError(f"device {name!r} cannot start: {error}")
             raise as_shortage(error, f"starting device {name!r}") or unavailable from error
         pool = WorkerPool(
-            name, driver.workers, self.watchdog, self._max_pending, may_oversubscribe=device == "cpu"
+            name,
+            driver.workers,
+            self.watchdog,
+            self._max_pending,
+            may_oversubscribe=device == "cpu",
+            max_queue_seconds=self._max_queue_seconds,
         )
         return OpenDevice(name, driver, pool, Heap(name, self.background.call))
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from aionn.graph.formula import ShapeFormula
 from aionn.graph.hub import fetch
 from aionn.graph.model import Graph
-from aionn.graph.reading import ModelSource, read_graph
+from aionn.graph.reading import ModelSource, read_graph, weight_files_of
 
 if TYPE_CHECKING:
     from aionn.graph.analysis import Analysis, analyse
@@ -21,4 +21,13 @@ else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-__all__ = ["Analysis", "Graph", "ModelSource", "ShapeFormula", "analyse", "fetch", "read_graph"]
+__all__ = [
+    "Analysis",
+    "Graph",
+    "ModelSource",
+    "ShapeFormula",
+    "analyse",
+    "fetch",
+    "read_graph",
+    "weight_files_of",
+]

@@ -7,12 +7,30 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
+
+from aionn.types.tensors import Array
+
 
 class Table(Protocol):
     """A pandas or Polars `DataFrame`, or an Arrow `Table` or `RecordBatch`."""
 
     @property
     def columns(self) -> Any: ...
+
+
+class Records:
+    """A table made of JSON objects. Its columns have no order, and hold objects, with None for a null."""
+
+    def __init__(self, columns: dict[str, Array], count: int) -> None:
+        self.columns, self.cells, self._count = list(columns), list(columns.values()), count
+
+    def __len__(self) -> int:
+        return self._count
+
+
+def _is_none(cells: Array) -> Array:
+    return np.fromiter((cell is None for cell in cells), bool, len(cells))
 
 
 @dataclass(frozen=True)
@@ -55,6 +73,15 @@ ARROW = TableLibrary(
     null_mask=lambda column: column.is_null(),
     drop_nulls=lambda column: column.drop_null(),
 )
+RECORDS = TableLibrary(
+    labels=lambda table: table.columns,
+    column=lambda table, position: (table.columns[position], table.cells[position]),
+    rows=lambda column, rows: column[rows],
+    is_categorical=lambda column: False,
+    has_nulls=lambda column: bool(_is_none(column).any()),
+    null_mask=_is_none,
+    drop_nulls=lambda column: column[~_is_none(column)],
+)
 
 
 def table_library(value: object) -> TableLibrary | None:
@@ -81,6 +108,8 @@ def column_library(value: object) -> TableLibrary | None:
 
 @functools.lru_cache(maxsize=256)
 def _library_of_table(kind: type) -> TableLibrary | None:
+    if kind is Records:
+        return RECORDS
     if hasattr(kind, "iloc") and hasattr(kind, "columns"):
         return PANDAS
     if hasattr(kind, "get_columns"):

@@ -9,7 +9,7 @@ from typing import Any
 
 from aionn.inputs.columns import Columns
 from aionn.inputs.describe import show, show_all
-from aionn.inputs.frames import PANDAS, column_library, is_table, table_library
+from aionn.inputs.frames import PANDAS, RECORDS, column_library, is_table, table_library
 from aionn.inputs.names import name_arguments, nearest_hint
 from aionn.types.errors import BadDataError
 from aionn.types.tensors import TensorSpec
@@ -102,6 +102,11 @@ class ColumnMatcher:
         if self._has_own_column(name, header):
             return header.column(name)
         shape, width = self._specs[name].shape, len(header.names)
+        if header.library is RECORDS and width > 1:
+            raise BadDataError(
+                f"Input {name!r} takes its columns by position, and those of a record have no order. Name"
+                " them in the order of training, with load(..., columns=[...]) or --columns."
+            )
         if shape is not None and len(shape) == 2 and type(shape[1]) is int and shape[1] != width:
             raise BadDataError(
                 f"Input {name!r} is a table of shape {(len(header.table), width)}, with the columns"

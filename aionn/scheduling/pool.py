@@ -63,7 +63,7 @@ class TooLate(Refused, Expired):
 
 
 class QueueFull(Refused, ResourceExhaustedError):
-    """A call was refused, because `max_pending` wait already."""
+    """A call was refused, because `max_pending` wait already, or it would wait for too long."""
 
 
 @dataclass(eq=False)
@@ -109,6 +109,7 @@ class WorkerPool:
         max_pending: int = sys.maxsize,
         *,
         may_oversubscribe: bool = False,
+        max_queue_seconds: float = math.inf,
     ) -> None:
         self.name = name
         self.workers = workers
@@ -119,6 +120,7 @@ class WorkerPool:
         self.bursts: set[object] = set()
         self.stuck: dict[Job[Any], StuckJob] = {}
         self.max_pending = max_pending
+        self.max_queue_seconds = max_queue_seconds
         self.watchdog = watchdog
         self._may_oversubscribe = may_oversubscribe
         self._last_too_late = -math.inf
@@ -149,6 +151,20 @@ class WorkerPool:
                 f"device {self.name!r} has {self.max_pending} calls waiting already. "
                 "Try again later, or raise the engine's max_pending."
             )
+
+    def check_wait(self, seconds: float) -> None:
+        if seconds > self.max_queue_seconds:
+            self.counters.refusals += 1
+            raise QueueFull(
+                f"device {self.name!r} is overloaded: the wait for it is about {seconds:.3g} s, and "
+                f"max_queue_seconds is {self.max_queue_seconds:g}. Try again later."
+            )
+
+    def longest_wait(self, priority: Priority, share: Share) -> float:
+        """For how many seconds the first job of this share and priority has been waiting."""
+        with self._lock:
+            job = self.queue.first_of(priority, share)
+        return 0.0 if job is None else perf_counter() - job.queued_at
 
     def refuse_if_late(self, deadline: float, seconds: float) -> None:
         """For a call that has `seconds` of waiting and running before it."""

@@ -151,6 +151,10 @@ class JobQueue:
         self.remove(job)
         return job
 
+    def first_of(self, priority: Priority, share: Share) -> Job[Any] | None:
+        line = self._levels[priority].lines.get(share)
+        return None if line is None else line.head()[2]
+
     def count(self, least: Priority) -> int:
         return sum(line.size for level in self._from_priority[least] for line in level.lines.values())
 

@@ -2,9 +2,10 @@
 
 try:
     from aionn.serve.app import App, create_app
-    from aionn.serve.connection import while_connected
-    from aionn.serve.failures import error_response, http_status
-    from aionn.serve.limits import Limits
+    from aionn.serve.core.failures import http_status
+    from aionn.serve.core.limits import Limits
+    from aionn.serve.http.connection import while_connected
+    from aionn.serve.http.messages import error_response
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f"serving needs the package {error.name!r}. Install it with: pip install 'aionn[serve]'",

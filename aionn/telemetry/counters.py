@@ -17,9 +17,11 @@ class Counters:
         "batches",
         "completed",
         "completed_in_batches",
+        "driver_time",
         "errors",
         "fallbacks",
         "preemptions",
+        "queued_time",
         "recent",
         "refusals",
         "total_time",
@@ -27,7 +29,7 @@ class Counters:
 
     def __init__(self) -> None:
         self.completed = self.completed_in_batches = self.refusals = self.fallbacks = self.preemptions = 0
-        self.total_time = 0.0
+        self.total_time = self.queued_time = self.driver_time = 0.0
         self.errors: Counter[ResultCode] = Counter()
         self.batches: Counter[int] = Counter()
         self.recent: deque[float] = deque(maxlen=_RECENT)
@@ -64,5 +66,7 @@ class Counters:
             preemptions=self.preemptions,
             batch_sizes=dict(sorted(batches.items())),
             total_time=self.total_time,
+            queued_time=self.queued_time,
+            driver_time=self.driver_time,
             latency=latency,
         )

@@ -32,6 +32,7 @@ class Usage:
         preemptions: Runs that were stopped for a more urgent call, and begun again.
         batch_sizes: How many successful runs there were for each number of calls in a run.
         total_time: The sum of all latencies of successes.
+        queued_time: The part of a model's `total_time` in queues, and `driver_time` that in drivers.
         latency: A model's calls from start to end, or a device's time in its driver. None before the first.
     """
 
@@ -44,6 +45,8 @@ class Usage:
     preemptions: int
     batch_sizes: Mapping[int, int]
     total_time: float
+    queued_time: float
+    driver_time: float
     latency: Latency | None
 
 

@@ -130,3 +130,31 @@ async def test_ten_thousand_calls_can_wait_and_be_cancelled():
         gate.release()
         await running
         assert gate.started == [1]
+
+
+@pytest.mark.parametrize("batch", [False, True])
+async def test_a_call_that_would_wait_too_long_is_refused_and_a_long_run_is_not(batch):
+    gate = Gate()
+    async with aionn.Engine(max_queue_seconds=0.02) as engine:
+        model = await engine.load(models.double(), devices=[gate], batch=batch)
+        admitted = [await begin(model.run(x(1)))]
+        await gate.holds()
+        while not admitted[-1].done():
+            admitted.append(await begin(model.run(x(1))))
+            await asyncio.sleep(0.002)
+        with fails("RESOURCE_EXHAUSTED_TRANSIENT", match="max_queue_seconds is 0.02"):
+            await admitted.pop()
+        urgent = await begin(model.run(x(1), priority=aionn.Priority.HIGH))
+        gate.release()
+        first, *_, latest = await asyncio.gather(*admitted, urgent, return_exceptions=True)
+        assert first["y"] == latest["y"] == 2
+
+
+@pytest.mark.parametrize("batch", [False, aionn.Batching(max_size=2)])
+async def test_a_burst_of_unknown_cost_does_not_wait_much_longer_either(batch):
+    async with aionn.Engine(max_queue_seconds=0.1) as engine:
+        model = await engine.load(models.double(), devices=[FakeDevice("npu", delay=0.02)], batch=batch)
+        results = await asyncio.gather(*(model.run(x(1)) for _ in range(100)), return_exceptions=True)
+        refused = [result for result in results if not isinstance(result, aionn.Outputs)]
+        assert 80 <= len(refused) == model.stats().refusals < 100
+        assert {error.code for error in refused} == {aionn.ResultCode.RESOURCE_EXHAUSTED_TRANSIENT}

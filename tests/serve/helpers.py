@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -13,7 +14,7 @@ import httpx2 as httpx
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
-from aionn.serve.datatypes import datatype_of
+from aionn.serve.core.datatypes import datatype_of
 from tests.support import models
 from tests.support.echo import tensor_type, typed_model
 
@@ -52,6 +53,25 @@ def refusal(response, status):
     return response.json()["error"]
 
 
+def count_to(n):
+    """A request to `models.counter()`."""
+    return {"inputs": [tensor("n", [n], np.int64)]}
+
+
+def rows_model(op="Neg"):
+    return models.parse(f"g (float[n, 2] x) => (float[n, 2] y) {{ y = {op}(x) }}")
+
+
+def running_total():
+    graph = "g (float[n, 1] x, float[n, 1] total) => (float[n, 1] y, float[n, 1] next) {"
+    return models.parse(graph + " next = Add(total, x)  y = Identity(next) }")
+
+
+TOTAL_CONFIG = """max_batch_size: 8
+sequence_batching { max_sequence_idle_microseconds: 60000000
+  state [{ input_name: "total" output_name: "next" data_type: TYPE_FP32 dims: [1] }] }"""
+
+
 def echo_model(dtype):
     types = {"x": tensor_type(dtype)}
     return typed_model([], types, types)
@@ -68,6 +88,28 @@ def save(model, path):
     path.with_suffix(".new").write_bytes(model.SerializeToString())
     path.with_suffix(".new").replace(path)
     return path
+
+
+def repository(folder, **models):
+    """A folder as Triton has it. Each model is its config, or None, and its files by their paths."""
+    for name, (config, files) in models.items():
+        for path, model in files.items():
+            save(model, folder / name / path)
+        if config is not None:
+            (folder / name).mkdir(parents=True, exist_ok=True)
+            (folder / name / "config.pbtxt").write_text(config)
+    return folder
+
+
+def raw_post(path, document):
+    body = json.dumps(document).encode()
+    return b"POST %s HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%s" % (path.encode(), len(body), body)
+
+
+def given(library, name, array, **options):
+    """An input for `tritonclient.http` or `.grpc`."""
+    made = library.InferInput(name, list(array.shape), datatype_of(array.dtype))
+    return made.set_data_from_numpy(array, **options)
 
 
 class Connection:
@@ -103,6 +145,11 @@ class Server:
     process: subprocess.Popen
     url: str
     log: object = field(repr=False)
+    grpc: str | None = None
+
+    def connect(self):
+        host, port = self.address.split(":")
+        return socket.create_connection((host, int(port)), timeout=30)
 
     @property
     def address(self):
@@ -125,12 +172,13 @@ def running_server(folder, *arguments, **environment):
         try:
             line = process.stdout.readline()
             assert line.startswith("Serving on http://127.0.0.1:"), log.read_text()
-            yield Server(process, line.split()[-1], log)
+            grpc = process.stdout.readline().split()[-1] if "--grpc-port" in arguments else None
+            yield Server(process, line.split()[-1], log, grpc)
         finally:
             process.kill()
 
 
-async def eventually(condition, seconds=30):
+async def eventually(condition, seconds=15):
     """`until`, for a condition that must be awaited."""
     deadline = time.monotonic() + seconds
     while not await condition():

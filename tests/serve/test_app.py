@@ -79,7 +79,7 @@ async def test_any_content_type_and_nested_data_will_do(engine, content_type):
     client = await serving(engine, echo_model(np.float32))
     body = '{"inputs":[{"name":"x","datatype":"FP32","shape":[2,2],"data":[[NaN,-Infinity],[1,"Infinity"]]}]}'
     response = await client.post(INFER, content=body, headers=content_type and {"Content-Type": content_type})
-    assert '"shape":[2,2],"data":[NaN,-Infinity,1.0,Infinity]' in response.text
+    assert '"shape":[2,2],"data":["NaN","-Infinity",1.0,"Infinity"]' in response.text
 
 
 async def test_another_datatype_is_converted_if_nothing_is_lost(engine):
@@ -194,17 +194,17 @@ async def test_the_description_is_valid_and_each_of_its_routes_answers(model):
         reloaded.append(name)
 
     reloaded = []
-    client = client_of(create_app({"m": model}, reload=reload))
+    client = client_of(create_app({"m": model}, reload=reload, unload=reload))
     description = (await client.get("/openapi.json")).json()
     OpenAPI.model_validate(description)
     assert "//" not in json.dumps(description)
     await client.post(INFER, json=x_is(1))
     for path, item in description["paths"].items():
         method = "get" if "get" in item else "post"
-        body = x_is(1) if path.endswith("infer") else None
+        body = {"infer": x_is(1), "predict": {"records": [{"x": 1}]}}.get(path.rpartition("/")[2])
         response = await client.request(method, path.format(name="m", version=1), json=body)
         assert response.status_code == 200, path
-    assert reloaded == ["m"]
+    assert reloaded == ["m", "m"]
     refusal(await client.get(INFER), 405)
     refusal(await client.post("/metrics"), 405)
 
@@ -217,3 +217,34 @@ async def test_a_warm_up_that_the_model_refuses_is_logged_and_does_not_block_rea
             assert "serve.warm_up_failed" not in caplog.text
     assert "serve.warm_up_refused" in caplog.text
     assert data_of(await client.post(INFER, json={"inputs": [tensor("x", [0], np.int64)]})) == [5]
+
+
+async def test_an_input_with_a_default_is_taken_but_not_listed(engine):
+    graph = "g (float[n, 2] x, float[2] w) => (float[n, 2] y) { y = Mul(x, w) }"
+    client = await serving(engine, models.parse(graph, w=np.float32([2, 3])))
+    assert [each["name"] for each in (await client.get("/v2/models/m")).json()["inputs"]] == ["x"]
+    assert data_of(
+        await client.post(INFER, json={"inputs": [tensor("x", [[1, 1]]), tensor("w", [4, 5])]})
+    ) == [4, 5]
+
+
+@pytest.mark.parametrize(
+    ("declared", "body", "shape"),
+    [
+        ("float[n, 2]", bytes(24), [3, 2]),
+        ("float[n, m, 2]", bytes(24), [1, 3, 2]),
+        ("float[2]", bytes(8), [2]),
+        ("string[n]", "é".encode(), [1]),
+        ("float[n, 2]", bytes(12), None),
+        ("float[n]", bytes(5), None),
+        ("float[n, m, k]", bytes(8), None),
+    ],
+)
+async def test_a_raw_body_is_the_one_input_if_its_length_tells_the_shape(engine, declared, body, shape):
+    client = await serving(engine, models.parse(f"g ({declared} x) => ({declared} y) {{ y = Identity(x) }}"))
+    response = await client.post(INFER, content=body, headers={"Inference-Header-Content-Length": "0"})
+    if shape is None:
+        assert "bytes" in refusal(response, 400)
+    else:
+        head = response.content[: int(response.headers["inference-header-content-length"])]
+        assert (json.loads(head)["outputs"][0]["shape"], response.content.endswith(body)) == (shape, True)

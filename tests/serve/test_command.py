@@ -11,11 +11,7 @@ import sys
 import httpx2 as httpx
 import numpy as np
 import psutil
-import pytest
 
-import aionn
-from aionn.cli.server.repository import LoadOptions, Repository, find_models
-from aionn.serve import create_app
 from tests.serve.helpers import (
     data_of,
     eventually,
@@ -29,34 +25,6 @@ from tests.serve.helpers import (
     x_is,
 )
 from tests.support import models, until
-from tests.support.measured import Unrated
-
-
-def test_arguments_become_names_and_versions(tmp_path):
-    files = ["all/a/1", "all/a/12", "all/a/old", "all/b", "all/.hidden/1", "c/3", "lr=0.1"]
-    for folder in files:
-        save(scaler(1), tmp_path / folder / "model.onnx")
-    arguments = [f"{tmp_path}/all", f"d={tmp_path}/c", f"{tmp_path}/lr=0.1/model.onnx", "e=e.onnx"]
-    found = find_models([*arguments, "hf://owner/repo@main/onnx/model.onnx"])
-    assert list(found) == [("a", 1), ("a", 12), ("b", 1), ("d", 3), ("model", 1), ("e", 1), ("repo", 1)]
-    assert found["a", 12] == str(tmp_path / "all/a/12/model.onnx")
-    for wrong, reason in [
-        (["x/a.onnx", "y/a.onnx"], "NAME=MODEL"),
-        ([f"n={tmp_path}/all"], "own names"),
-    ]:
-        with pytest.raises(aionn.BadDataError, match=reason):
-            find_models(wrong)
-    (tmp_path / "empty").mkdir()
-    with pytest.raises(aionn.BadDataError, match="has no NAME/VERSION"):
-        find_models([f"{tmp_path}/empty"])
-
-
-async def test_a_model_is_served_once_its_device_is_chosen(engine, tmp_path):
-    devices = [Unrated("slow", delay=0.03), Unrated("quick")]
-    options = LoadOptions(devices=devices, fallback=None, isolate=False, batching=None)
-    repository = Repository([str(save(scaler(2), tmp_path / "m.onnx"))], engine, options)
-    await repository.start(create_app({}))
-    assert [step.device for step in repository.models["m", 1].plan.steps] == ["quick"]
 
 
 def error_of(*arguments, prelude=""):
@@ -74,9 +42,13 @@ def error_of(*arguments, prelude=""):
 
 def test_mistakes_end_the_command_with_a_message(tmp_path):
     path = save(scaler(2), tmp_path / "m.onnx")
-    assert "pip install 'aionn[serve]'" in error_of(path, prelude="sys.modules['uvicorn'] = None")
+    assert "pip install 'aionn[serve]'" in error_of(path, prelude="sys.modules['granian'] = None")
     assert "--pad names 'ids'" in error_of(path, "--pad", "ids=0")
-    with socket.create_server(("127.0.0.1", 0)) as taken:
+    assert "aionn[grpc]" in error_of(path, "--grpc-port", 0, prelude="sys.modules['grpc'] = None")
+    assert "does not exist" in error_of(path, tmp_path / "absent.onnx")
+    assert "does not exist" in error_of(tmp_path / "absent.onnx", "--workers", 2)
+    # Two listeners that both allow it would share the port, each with its own models.
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
         assert "cannot listen" in error_of(path, "--port", taken.getsockname()[1])
 
 
@@ -107,7 +79,7 @@ async def test_models_are_reloaded_under_load_without_a_failed_request(tmp_path)
             path.write_bytes(b"not a model")
             refusal(await client.post("/v2/repository/models/m/load"), 400)
             server.process.send_signal(signal.SIGHUP)
-            await until(lambda: "serve.reload_failed" in server.log.read_text())
+            await until(lambda: "serve.reloaded" in server.log.read_text())
 
             save(scaler(3), folder / "m/2/model.onnx")
             save(scaler(4), folder / "new/1/model.onnx")

@@ -14,7 +14,8 @@ import trio
 from fastapi import FastAPI, Request
 
 import aionn
-from aionn.serve import Limits, admission, create_app, error_response, http_status, while_connected
+from aionn.serve import Limits, create_app, error_response, http_status, while_connected
+from aionn.serve.core import admission
 from tests.serve.helpers import (
     Connection,
     binary_request,
@@ -26,9 +27,10 @@ from tests.serve.helpers import (
     metric_becomes,
     refusal,
     scaler,
+    tensor,
     x_is,
 )
-from tests.support import until
+from tests.support import models, until
 from tests.support.gate import gated, x
 
 INFER = "/v2/models/m/infer"
@@ -346,3 +348,22 @@ async def test_the_loop_turns_often_during_a_big_request(engine, form):
         assert data_of(await post) == array.tolist()
     else:
         assert (await post).content.endswith(array.tobytes())
+
+
+async def test_large_answers_to_small_requests_count_before_they_are_written(engine):
+    source = models.parse("g (float[1] x, int64[1] n) => (float[m] y) { y = Expand(x, n) }")
+    limits = Limits(held_bytes=500_000, answer_bytes=10_000_000)
+    app = create_app({"m": await engine.load(source)}, limits=limits)
+
+    def ask(size):
+        connection = Connection(app, INFER)
+        connection.reads.clear()
+        return connection.write({"inputs": [tensor("x", [1]), tensor("n", [size], np.int64)]})
+
+    crowd = [ask(200_000) for _ in range(10)]
+    await metric_becomes(client_of(app), "aionn_http_responses_total", 10)
+    for connection in crowd:
+        connection.reads.set()
+    assert sorted([await connection.status() for connection in crowd]) == [200, *[429] * 9]
+    (giant := ask(1_000_000)).reads.set()
+    assert await giant.status() == 413

@@ -4,8 +4,10 @@ import gzip
 import json
 import random
 import zlib
+from types import SimpleNamespace
 from unittest import mock
 
+import msgspec
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -13,29 +15,31 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import aionn
-from aionn.serve import Limits, documents
-from aionn.serve.admission import Load, Ticket
-from aionn.serve.body import inflate
-from aionn.serve.datatypes import DTYPES
-from aionn.serve.request import parse_request
-from aionn.serve.response import opening, write_response
+from aionn.serve import Limits
+from aionn.serve.core.admission import Load, Ticket
+from aionn.serve.core.datatypes import DTYPES
+from aionn.serve.core.pacing import finish_now as finish
+from aionn.serve.http import documents
+from aionn.serve.http.body import inflate
+from aionn.serve.v2.request import parse_request
+from aionn.serve.v2.response import opening, write_response
+from aionn.serve.v2.schema import InferResponse
 
 SPECS = {name: aionn.TensorSpec(name, None, None) for name in ("x", "data")}
 WHOLE = documents.PIECE_BYTES
 
 
-def finish(steps):
-    try:
-        while True:
-            next(steps)
-    except StopIteration as end:
-        return end.value
-
-
 def parse(body, json_length=None, piece_bytes=WHOLE):
     """With small `piece_bytes`, a short body takes the way of a long one, and is cut in many places."""
     with mock.patch.object(documents, "PIECE_BYTES", piece_bytes):
-        return finish(parse_request(body, json_length, SPECS, SPECS, Ticket(Load(Limits()))))
+        return finish(
+            parse_request(
+                body,
+                json_length,
+                SimpleNamespace(inputs=SPECS, outputs=SPECS, listed=[]),
+                Ticket(Load(Limits())),
+            )
+        )
 
 
 def contents(array):
@@ -101,9 +105,11 @@ def test_any_tensors_survive_a_request_and_an_answer(
 
     request = parse(body, length)
     request.outputs = dict.fromkeys(named, binary_output)
-    text, binary = finish(write_response(opening("m", 1), request, request.inputs))
-    head = b"".join(text).replace(b'"outputs"', b'"inputs"', 1)
-    assert outcome(head + b"".join(binary or []), len(head), WHOLE)[0] == expected
+    reply = finish(write_response(opening("m", "1", request), request, request.inputs))
+    answer = b"".join(reply.parts)
+    length = int(dict(reply.headers).get(b"inference-header-content-length", len(answer)))
+    msgspec.json.decode(answer[:length], type=InferResponse)
+    assert outcome(answer.replace(b'"outputs"', b' "inputs"', 1), length, WHOLE)[0] == expected
 
 
 TOKENS = [
@@ -176,10 +182,11 @@ def test_any_value_in_any_field_is_taken_or_clearly_refused(field, value, dataty
         ("FP32", [1], '["1"]', "has '1'"),
         ("FP32", [1], "[1e39]", "does not fit FP32"),
         ("FP16", [1], "[70000]", "does not fit FP16"),
-        ("FP64", [2], "[NaN,1e999]", "not valid JSON"),
+        ("FP64", [2], "[NaN,1e999]", "too large|out of range"),
         ("INT32", [1], "[1.5]", "has 1.5"),
         ("UINT8", [3], "[1,256,2]", "has 256"),
-        ("INT64", [1], "[-9223372036854775809]", "no exact INT64"),
+        ("INT64", [1], "[-9223372036854775809]", "does not fit INT64"),
+        ("INT64", [1], "[9007199254740993.0]", "no exact INT64"),
         ("BOOL", [1], "[2]", "does not fit BOOL"),
         ("BYTES", [1], "[1]", "does not fit BYTES"),
         ("FP8", [1], "[1]", "Use one of"),

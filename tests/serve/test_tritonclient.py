@@ -11,7 +11,7 @@ import tritonclient.http.aio as triton_aio
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 import aionn
-from aionn.serve.datatypes import DTYPES
+from aionn.serve.core.datatypes import DTYPES
 from tests.serve.helpers import echo_model, metric_becomes, running_server, save, scaler
 from tests.support import models
 
@@ -65,6 +65,8 @@ def failure(call, *arguments, **options):
 )
 def test_every_datatype_comes_back_exactly(client, datatype, binary_in, binary_out):
     for array in (extremes(datatype), extremes(datatype)[:0], extremes(datatype)[1, 1, ...]):
+        if datatype == "BF16" and not binary_out:  # The client cannot read "NaN" as that type.
+            array = np.where(np.isfinite(array), array, np.zeros_like(array))
         wanted = [triton.InferRequestedOutput("x", binary_data=binary_out)]
         result = client.infer(datatype, [given("x", array, binary_in)], outputs=wanted)
         back = result.as_numpy("x")
@@ -141,7 +143,7 @@ def test_failures_reach_the_client_with_their_reason(client):
     assert "classification" in failure(client.infer, "scale", one, outputs=top)[1]
     assert failure(client.load_model, "scale", config="{}")[0] == 400
     assert failure(client.load_model, "..")[0] == 404
-    assert failure(client.unload_model, "scale")[0] == 404
+    assert failure(client.unload_model, "absent")[0] == 404
     assert client.infer("scale", one, priority=1, timeout=60_000_000).as_numpy("y") == 10
 
 
@@ -180,8 +182,7 @@ def exchange(server, *parts):
 
 def test_endless_headers_are_refused(server):
     answer = exchange(server, b"GET /v2 HTTP/1.1\r\nHost: a\r\nX-Long: ".ljust(64 * 1024 + 1, b"a"))
-    assert answer.startswith(b"HTTP/1.1 400")
-    assert b"over the limit" in answer
+    assert answer.startswith(b"HTTP/1.1 431")
 
 
 @pytest.mark.parametrize("connection", [b"keep-alive", b"close"])

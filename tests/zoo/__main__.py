@@ -16,4 +16,6 @@ async def main():
 # The table has what the warnings say.
 logging.getLogger("aionn").setLevel(logging.ERROR)
 store.build([*ENTRIES, *UNLISTED])
+for requirements in (store.CLIENTS, store.REFERENCE):
+    store.environment(requirements)
 asyncio.run(main())

@@ -9,9 +9,11 @@ SILERO_5, SILERO_6 = "silero-vad 5", "silero-vad 6"
 BOTH = (SCRIPT, DYNAMO)
 ALL = (*BOTH, DYNAMO_23)
 OPTIMUM_CLI, BUILDER, BUILDER_4 = "optimum-cli", "genai builder fp32", "genai builder int4"
+OPTIMUM_SCORES = "optimum-cli, scores"
 _BUILDER = "python -m onnxruntime_genai.models.builder -m {repo} -o {folder} -p TYPE -e cpu"
 COMMANDS = {
     OPTIMUM_CLI: "optimum-cli export onnx --model {repo} {folder}",
+    OPTIMUM_SCORES: "optimum-cli export onnx --task text-classification --model {repo} {folder}",
     BUILDER: f"{_BUILDER.replace('TYPE', 'fp32')} --extra_options hf_token=false",
     BUILDER_4: f"{_BUILDER.replace('TYPE', 'int4')} --extra_options hf_token=false",
 }
@@ -64,8 +66,12 @@ SMOL, SMOL_4, SMOL_OPTIMUM = (
 )
 GPT2 = Entry("text", "gpt2", "logits, cache", OPTIMUM)
 T5 = Entry("text", "t5", "translation", OPTIMUM)
+# Whole folders, with their tokenizers, for `aionn.text`.
+E5_FOLDER = Entry("text", "intfloat/e5-small-v2", "folder", OPTIMUM_CLI)
+MPNET_FOLDER = Entry("text", "sentence-transformers/all-mpnet-base-v2", "folder", OPTIMUM_CLI)
+MARCO_FOLDER = Entry("text", "cross-encoder/ms-marco-MiniLM-L6-v2", "folder", OPTIMUM_SCORES)
 # The tests need these too, but the table does not show them.
-UNLISTED = [E5_SMALL, SENTIMENT, SMOL, SMOL_4, SMOL_OPTIMUM, GPT2, T5]
+UNLISTED = [E5_SMALL, SENTIMENT, SMOL, SMOL_4, SMOL_OPTIMUM, GPT2, T5, E5_FOLDER, MPNET_FOLDER, MARCO_FOLDER]
 
 ENTRIES = [
     MINILM,

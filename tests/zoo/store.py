@@ -29,10 +29,13 @@ _TODAY = (
 # pip's arguments for the exporters that cannot share that environment.
 _OPTIMUM = ("torch==2.13.0", "optimum-onnx[onnxruntime]~=0.1.0")  # It needs transformers 4.
 _REQUIREMENTS = {
-    **dict.fromkeys([catalogue.OPTIMUM, catalogue.OPTIMUM_CLI], _OPTIMUM),
+    **dict.fromkeys([catalogue.OPTIMUM, catalogue.OPTIMUM_CLI, catalogue.OPTIMUM_SCORES], _OPTIMUM),
     catalogue.SILERO_5: ("--no-deps", "silero-vad==5.1.2"),
     catalogue.SILERO_6: ("--no-deps", "silero-vad==6.3"),
 }
+# Others' clients and reference implementations, which pin what the project's own environment cannot have.
+CLIENTS = ("kserve~=0.21.0", "langchain-openai~=1.8", "schemathesis~=4.32")
+REFERENCE = ("torch==2.13.0", "sentence-transformers~=6.3")
 _QUIET = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "OMP_NUM_THREADS": "1"}
 # An exporter takes a gigabyte or so.
 _MOST_PROCESSES = 4
@@ -89,8 +92,19 @@ def environment_of(entry):
     return environment(_REQUIREMENTS.get(entry.exporter, _TODAY))
 
 
+def installed(requirements):
+    """The Python of that environment, for a test. That is skipped if the zoo has not been made."""
+    if not (_folder_of(requirements) / "installed").exists():
+        pytest.skip("needs an environment of its own: run `python3 try.py zoo` once")
+    return environment(requirements)
+
+
+def _folder_of(requirements):
+    return _CACHE / f"environment-{_digest(requirements, sys.version_info[:2])}"
+
+
 def environment(requirements):
-    folder = _CACHE / f"environment-{_digest(requirements, sys.version_info[:2])}"
+    folder = _folder_of(requirements)
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     if not (stamp := folder / "installed").exists():
         print(f"Installing {' '.join(requirements)}", file=sys.stderr)

@@ -1,107 +1,105 @@
-"""A server process: uvicorn, the app, and the signals."""
+"""A process that serves: its engine, its models, its listeners and its signals."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import gc
+import importlib
 import logging
 import signal
-import socket
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
-
-import uvicorn
+import sys
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, Protocol
 
 import aionn
-from aionn.cli.server.protocol import Protocol
-from aionn.cli.server.repository import LoadOptions, Repository
-from aionn.serve import Limits, create_app
-from aionn.telemetry import log
+from aionn.cli.server.connections import allow_connections, evicting_idle_connections
+from aionn.cli.server.listeners import GrpcListener, HttpListener
+from aionn.cli.server.ports import Address, Ports
+from aionn.cli.server.settings import Settings
+from aionn.serve.core.repository import Repository
+from aionn.serve.core.server import Server
 
-# Longer than the idle time of common proxies, so that they close first and lose no request.
-_KEEP_ALIVE_SECONDS = 75
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    models: Sequence[str]
-    host: str
-    port: int
-    token: str | None
-    engine: Mapping[str, Any]
-    loading: LoadOptions
-    limits: Limits
-    timeout: float | None
-    drain_seconds: int
+# After `--drain`, for the refusals to reach their clients.
+_LAST_ANSWERS_SECONDS = 2
 
 
-def run(settings: Settings) -> None:
+class Owner(Protocol):
+    """What holds the ports until the process is ready for them."""
+
+    async def loaded(self, server: Server) -> None:
+        """Returns when the process may listen."""
+
+    def listening(self, stop: Callable[[], object]) -> None: ...
+
+
+class _Alone:
+    def __init__(self, ports: Ports, *, is_guarded: bool) -> None:
+        self._ports, self._is_guarded = ports, is_guarded
+
+    async def loaded(self, server: Server) -> None:
+        self._ports.release()
+
+    def listening(self, stop: Callable[[], object]) -> None:
+        self._ports.announce(is_guarded=self._is_guarded)
+
+
+def start_logging() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("aionn").setLevel(logging.INFO)
+
+
+def run_loop(main: Coroutine[Any, Any, None]) -> None:
+    factory = None if sys.platform == "win32" else importlib.import_module("uvloop").new_event_loop
+    with asyncio.Runner(loop_factory=factory) as runner:
+        runner.run(main)
+
+
+def run_alone(settings: Settings, ports: Ports) -> None:
     """Serve until SIGTERM or Ctrl-C."""
-    loop_factory = uvicorn.Config("", log_config=None).get_loop_factory()
-    # Bound first, so that a port in use is an error before any model has loaded.
-    with _bind(settings.host, settings.port) as listener, asyncio.Runner(loop_factory=loop_factory) as runner:
-        runner.run(_serve(settings, listener))
+    run_loop(serve(settings, ports.addresses, _Alone(ports, is_guarded=settings.token is not None)))
 
 
-def _bind(host: str, port: int) -> socket.socket:
-    try:
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address[:2], family=family)
-    except (OSError, UnicodeError) as error:
-        raise aionn.BadDataError(f"cannot listen on {host!r}, port {port}: {error}") from error
-
-
-async def _serve(settings: Settings, listener: socket.socket) -> None:
+async def serve(settings: Settings, addresses: Sequence[Address], owner: Owner) -> None:
+    server = Server(settings.limits, settings.token, settings.timeout, access_log=settings.access_log)
+    most = allow_connections(settings.max_connections, len(addresses))
+    http = HttpListener(server, addresses[0], most)
+    grpc = [GrpcListener(server, each, most, is_shared=settings.workers > 1) for each in addresses[1:]]
+    listeners: list[HttpListener | GrpcListener] = [http, *grpc]
+    stop, hung_up = asyncio.Event(), asyncio.Event()
+    _on_signal("SIGHUP", hung_up.set)
     async with aionn.Engine(**settings.engine) as engine:
-        repository = Repository(settings.models, engine, settings.loading)
-
-        async def reload(name: str) -> None:
-            await repository.reload(app, name)
-
-        app = create_app(
-            {}, token=settings.token, limits=settings.limits, timeout=settings.timeout, reload=reload
-        )
-        hung_up = asyncio.Event()
-        if hasattr(signal, "SIGHUP"):
-            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hung_up.set)
-
-        async def reload_on_hangup() -> None:
-            while await hung_up.wait():
-                hung_up.clear()
-                await repository.reload_all(app)
-
-        await repository.start(app)
-        server = uvicorn.Server(
-            uvicorn.Config(
-                app,
-                http=Protocol,
-                ws="none",
-                lifespan="off",
-                log_config=None,
-                log_level="warning",
-                access_log=False,
-                proxy_headers=False,
-                server_header=False,
-                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-                timeout_graceful_shutdown=settings.drain_seconds,
-            )
-        )
-        # uvicorn raises the signal again once it has drained, which by default would skip closing the engine.
-        signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+        repository = Repository(settings.models, engine, settings.loading, server)
+        await repository.start()
         # A full collection of all that was imported would stall the loop for tens of milliseconds.
         gc.collect()
         gc.freeze()
-        _announce(listener, guarded=settings.token is not None)
-        reloader = asyncio.create_task(reload_on_hangup())
+        await owner.loaded(server)
+        _on_signal("SIGTERM", stop.set)
+        for listener in listeners:
+            await listener.start()
+        reloader = asyncio.create_task(_reload_on(hung_up, repository))
         try:
-            await server.serve([listener])
-        finally:
+            with evicting_idle_connections([each.port for each in addresses], most, server.load):
+                owner.listening(stop.set)
+                await stop.wait()
+        finally:  # Ctrl-C comes as a cancellation, and a second one ends the wait.
             reloader.cancel()
+            stopping = [asyncio.create_task(listener.stop()) for listener in listeners]
+            await asyncio.wait(stopping, timeout=settings.drain_seconds)
+            server.load.close()
+            await engine.aclose()
+            await asyncio.wait(stopping, timeout=_LAST_ANSWERS_SECONDS)
+            for each in grpc:
+                await each.abort()
 
 
-def _announce(listener: socket.socket, *, guarded: bool) -> None:
-    host, port = listener.getsockname()[:2]
-    if not guarded and not (host.startswith("127.") or host == "::1"):
-        log.emit(logging.WARNING, "serve.unguarded", advice="Other machines can connect. Set AIONN_TOKEN.")
-    print(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
+def _on_signal(name: str, callback: Callable[[], object]) -> None:
+    with contextlib.suppress(AttributeError, NotImplementedError):  # Windows has only Ctrl-C.
+        asyncio.get_running_loop().add_signal_handler(getattr(signal, name), callback)
+
+
+async def _reload_on(hung_up: asyncio.Event, repository: Repository) -> None:
+    while await hung_up.wait():
+        hung_up.clear()
+        await repository.reload_all()

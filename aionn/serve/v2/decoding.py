@@ -1,4 +1,4 @@
-"""One input tensor, from JSON values or from bytes."""
+"""One input tensor, from JSON values."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ import numpy as np
 
 from aionn import BadDataError, TensorSpec
 from aionn.inputs import read_value
-from aionn.serve.datatypes import DTYPES
-from aionn.serve.documents import LongArray
-from aionn.serve.failures import quoted
-from aionn.serve.pacing import STEP_BYTES, STEP_ITEMS, Steps
+from aionn.serve.core.datatypes import DTYPES
+from aionn.serve.core.failures import quoted
+from aionn.serve.core.pacing import Steps
+from aionn.serve.http.documents import LongArray
 from aionn.types.tensors import Array
 
 _STRUCT_CODES = dict(
@@ -26,7 +26,6 @@ _STRUCT_CODES = dict(
     )
 )
 _SPELLED_OUT = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
-_LENGTH = struct.Struct("<I")
 
 
 def from_json(name: str, datatype: str, shape: list[int], data: list[Any]) -> Array:
@@ -121,49 +120,6 @@ def _first_unfit(values: list[Any], dtype: np.dtype[Any]) -> str:
         except BadDataError:
             values = values[:half]
     return "null" if values[0] is None else quoted(values[0])
-
-
-def from_bytes(name: str, datatype: str, shape: list[int], data: memoryview) -> Steps[Array]:
-    dtype, count = DTYPES[datatype], math.prod(shape)
-    if datatype == "BYTES":
-        return (yield from _strings(name, count, data)).reshape(shape)
-    if len(data) != count * dtype.itemsize:
-        raise BadDataError(
-            f"input {name!r} has a binary_data_size of {len(data)}, "
-            f"but {datatype} {shape} takes {count * dtype.itemsize} bytes"
-        )
-    # Copied, since the bytes lie unaligned after the JSON, and a byte that is a bool must be 0 or 1.
-    source = np.frombuffer(data, np.uint8 if datatype == "BOOL" else dtype)
-    if len(data) <= STEP_BYTES:
-        return source.astype(dtype).reshape(shape)
-    tensor, step = np.empty(count, dtype), STEP_BYTES // dtype.itemsize
-    for start in range(0, count, step):
-        tensor[start : start + step] = source[start : start + step]
-        yield
-    return tensor.reshape(shape)
-
-
-def _strings(name: str, count: int, data: memoryview) -> Steps[Array]:
-    mismatch = BadDataError(
-        f"the {len(data)} bytes of input {name!r} are not {count} strings, each after its 4-byte length"
-    )
-    if count * _LENGTH.size > len(data):
-        raise mismatch
-    strings, end, paused = np.empty(count, object), 0, 0
-    for index in range(count):
-        start = end + _LENGTH.size
-        if start > len(data) or (end := start + _LENGTH.unpack_from(data, end)[0]) > len(data):
-            raise mismatch
-        try:
-            strings[index] = str(data[start:end], "utf-8")
-        except UnicodeDecodeError:
-            raise BadDataError(f"string {index} of input {name!r} is not UTF-8, as ONNX requires") from None
-        if (index + 1) % STEP_ITEMS == 0 or end - paused > STEP_BYTES:
-            paused = end
-            yield
-    if end != len(data):
-        raise mismatch
-    return strings
 
 
 def _wrong_count(name: str, shape: list[int], found: int | str) -> BadDataError:

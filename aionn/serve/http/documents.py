@@ -1,4 +1,4 @@
-"""Reading a request's JSON. The `data` arrays of a large one stay text, and are parsed piece by piece."""
+"""Reading a request's JSON. The long arrays of a large one stay text, and are parsed piece by piece."""
 
 from __future__ import annotations
 
@@ -6,17 +6,20 @@ import json
 import math
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
+import msgspec
 import numpy as np
-import orjson
 
 from aionn import BadDataError
-from aionn.serve.body import Body
-from aionn.serve.limits import MIB, too_large
-from aionn.serve.pacing import Steps
+from aionn.serve.core.failures import too_large
+from aionn.serve.core.limits import MIB
+from aionn.serve.core.pacing import Steps
+from aionn.serve.http.messages import Body
+
+T = TypeVar("T")
 
 PIECE_BYTES = 32 * 1024
 _OUTLINE_BYTES = 256 * 1024
@@ -29,6 +32,17 @@ _NEXT_STRING = re.compile(rb'[^"]*+("(?:[^"\\]++|\\.)*+")([ \t\r\n]*+:[ \t\r\n]*
 _DEPTH_CHANGES = np.zeros(256, np.int8)
 _DEPTH_CHANGES[list(b"[{")] = 1
 _DEPTH_CHANGES[list(b"]}")] = -1
+
+
+@dataclass(frozen=True)
+class Schema(Generic[T]):
+    """`example` is a valid document, for the message about one that is not."""
+
+    decoder: msgspec.json.Decoder[T]
+    example: str = ""
+
+
+_ANY = Schema[Any](msgspec.json.Decoder())
 
 
 @dataclass(frozen=True)
@@ -45,20 +59,36 @@ class LongArray:
     def pieces(self) -> Iterator[tuple[int, list[Any]]]:
         """What lies between the cuts, each in the lists that are open there, with the depth at its start."""
         for (start, opened), (end, unclosed) in zip(self.cuts, self.cuts[1:], strict=False):
-            yield opened, parse(b"[" * opened + self.body[start + 1 : end] + b"]" * unclosed)
+            yield opened, parse(b"[" * opened + self.body[start + 1 : end] + b"]" * unclosed, _ANY)
 
 
-def parse(text: Body) -> Any:
+NO_ARRAYS: Mapping[str, LongArray] = {}
+
+
+def long_array(items: list[Any], arrays: Mapping[str, LongArray]) -> LongArray | None:
+    """The array that `read_long` has put these items in place of."""
+    return arrays.get(items[0]) if len(items) == 1 and type(items[0]) is str else None
+
+
+def parse(text: Body, schema: Schema[T]) -> T:
     try:
         try:
-            return orjson.loads(text)
-        except orjson.JSONDecodeError:
-            if b"NaN" not in text and b"Infinity" not in text:
+            return schema.decoder.decode(text)
+        except msgspec.DecodeError as error:
+            if isinstance(error, msgspec.ValidationError) or not (b"NaN" in text or b"Infinity" in text):
                 raise
-            return json.loads(text.decode(), parse_float=_finite)
-    except (ValueError, RecursionError) as error:
+        # Python's clients write these bare, which is not JSON.
+        document = json.loads(text.decode(), parse_float=_finite)
+        if b"\\u" in text:  # It lets half of a surrogate pair through.
+            json.dumps(document, ensure_ascii=False).encode()
+        converted: T = msgspec.convert(document, schema.decoder.type)
+        return converted
+    except msgspec.ValidationError as error:
+        advice = f". A valid one is {schema.example}" if schema.example else ""
+        raise BadDataError(f"the request's JSON is wrong: {repr(str(error))[1:-1]}{advice}") from None
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
         # A position would be that in a piece, so it could mislead.
-        reason = error.msg if isinstance(error, json.JSONDecodeError) else error
+        reason = error.msg if isinstance(error, json.JSONDecodeError) else str(error).partition(" (byte")[0]
         raise BadDataError(f"the request is not valid JSON: {reason}") from None
 
 
@@ -68,14 +98,17 @@ def _finite(text: str) -> float:
     return number
 
 
-def read_short(text: Body) -> Any:
+def read_short(text: Body, schema: Schema[T]) -> T:
     if text.count(b"[") + text.count(b"{") > _DEEPEST:
         _check_depth(_Scanner().scan(text)[0].max())
-    return parse(text)
+    return parse(text, schema)
 
 
-def read_long(body: Body, end: int) -> Steps[tuple[Any, dict[str, LongArray]]]:
-    """The document in `body[:end]`, with a key in place of each `data` array, and those arrays by key."""
+def read_long(
+    body: Body, end: int, schema: Schema[T], name: bytes, *, whole_items: bool = False
+) -> Steps[tuple[T, Mapping[str, LongArray]]]:
+    """The document in `body[:end]`, with a key in place of the items of each array of this quoted `name`,
+    and those arrays by key. With `whole_items`, no piece of an array ends inside an item."""
     outline, arrays = bytearray(), dict[str, LongArray]()
     # Random, so that no string of the client's can pass for a key.
     prefix = secrets.token_hex(8)
@@ -84,17 +117,18 @@ def read_long(body: Body, end: int) -> Steps[tuple[Any, dict[str, LongArray]]]:
         found = _NEXT_STRING.match(body, position, min(end, position + room))
         if found is None:
             break
-        is_data = found[2] is not None and found[1] == b'"data"'
+        is_data = found[2] is not None and found[1] == name
         outline += body[position : found.end() - is_data]
         position = found.end()
         if is_data:
             scanner.scan(outline[scanned:])
             scanned = len(outline)
-            array = yield from _find_array(body, position - 1, end, scanner.depth)
+            array = yield from _find_array(body, position - 1, end, scanner.depth, whole_items)
             arrays[key := f"{prefix}{len(arrays)}"] = array
-            outline += b'"%s"' % key.encode()
+            outline += b'["%s"]' % key.encode()
             position = array.cuts[-1][0] + 1
-            yield
+            if end > PIECE_BYTES:
+                yield
         if len(outline) - paused > PIECE_BYTES // 8:
             paused = len(outline)
             yield
@@ -105,10 +139,10 @@ def read_long(body: Body, end: int) -> Steps[tuple[Any, dict[str, LongArray]]]:
             f"the request's JSON, without its data, is over the limit of {_OUTLINE_BYTES} bytes. "
             "If binary tensors follow it, send the header Inference-Header-Content-Length."
         )
-    return read_short(outline + body[position:end]), arrays
+    return read_short(outline + body[position:end], schema), arrays
 
 
-def _find_array(body: Body, start: int, end: int, outer_depth: int) -> Steps[LongArray]:
+def _find_array(body: Body, start: int, end: int, outer_depth: int, whole_items: bool) -> Steps[LongArray]:
     cuts, scanner = [(start, 1)], _Scanner()
     position, size = start, _FIRST_WINDOW
     while position < end:
@@ -120,6 +154,8 @@ def _find_array(body: Body, start: int, end: int, outer_depth: int) -> Steps[Lon
         _check_depth(outer_depth + depths[:length].max())
         if closed.size:
             return LongArray(body, [*cuts, (position + length - 1, 1)])
+        if whole_items:
+            commas = commas[depths[commas] == 1]
         if commas.size:
             cuts.append((position + int(commas[-1]), int(depths[commas[-1]])))
         position += length

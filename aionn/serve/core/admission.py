@@ -10,7 +10,8 @@ from time import monotonic
 import anyio
 
 from aionn import ResourceExhaustedError
-from aionn.serve.limits import Limits
+from aionn.serve.core.failures import RequestError, too_large
+from aionn.serve.core.limits import Limits
 
 # A transfer has stalled if it takes longer than this for so many bytes. A mere trickle is no progress.
 _STALL_SECONDS = 1.0
@@ -29,8 +30,9 @@ class Load:
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.requests = 0
+        self.tickets: set[Ticket] = set()
         self.held = 0
+        self.is_closing = False
         # The requests that wait for their clients, in the order of their last progress.
         self.transfers: dict[Ticket, _Transfer] = {}
 
@@ -44,26 +46,32 @@ class Load:
         ticket.close()
         return True
 
+    def close(self) -> None:
+        """The server is about to end, and waits for no client any longer."""
+        self.is_closing = True
+        for transfer in self.transfers.values():
+            transfer.scope.cancel()
+
 
 class Ticket:
-    """One request's part of the load, from its admission until `close`."""
+    """One request's part of the load, from its admission until `close`. `port` is its client's."""
 
-    __slots__ = ("_held", "_load", "_open", "limits")
+    __slots__ = ("_held", "limits", "load", "port")
 
-    def __init__(self, load: Load) -> None:
+    def __init__(self, load: Load, port: int | str = 0) -> None:
         self.limits = load.limits
-        if load.requests >= self.limits.requests and not load.drop_stalled(self):
+        if len(load.tickets) >= self.limits.requests and not load.drop_stalled(self):
             raise ResourceExhaustedError(
-                f"the server is overloaded: {load.requests} requests are in progress. Try again later."
+                f"the server is overloaded: {len(load.tickets)} requests are in progress. Try again later."
             )
-        load.requests += 1
-        self._load = load
+        load.tickets.add(self)
+        self.load = load
+        self.port = port
         self._held = 0
-        self._open = True
 
     def make_room(self, size: int) -> None:
         """A request that is alone is never refused, since a retry could not help."""
-        load = self._load
+        load = self.load
         while load.held + size > self.limits.held_bytes and load.held > self._held:
             if not load.drop_stalled(self):
                 raise ResourceExhaustedError(
@@ -72,36 +80,58 @@ class Ticket:
 
     def reserve(self, size: int) -> None:
         """Ask before allocating."""
-        load = self._load
+        load = self.load
         if load.held + size > self.limits.held_bytes:
             self.make_room(size)
         self._held += size
         load.held += size
 
+    def reserve_answer(self, size: int) -> None:
+        """Its work is done, so it is refused only by a server that is over its limit without it."""
+        if size > self.limits.answer_bytes:
+            raise too_large(
+                f"the answer would take about {size} bytes, and the limit is {self.limits.answer_bytes}. "
+                "Ask for fewer outputs, or for binary data, or send less at a time."
+            )
+        self.make_room(-self._held)
+        self.count(size)
+
     def count(self, size: int) -> None:
         """Bytes that exist already: they can only keep later requests out."""
         self._held += size
-        self._load.held += size
+        self.load.held += size
+
+    def hold_only(self, size: int) -> None:
+        """Its answer is made, and all else is freed."""
+        if self in self.load.tickets:
+            self.count(size - self._held)
+
+    def cut_short(self, why: str) -> RequestError:
+        """The error for a transfer that was ended."""
+        return (
+            RequestError(503, "the server is shutting down")
+            if self.load.is_closing
+            else RequestError(408, why)
+        )
 
     @contextlib.contextmanager
     def transfer(self) -> Iterator[None]:
         """A block that waits for the client. It is cut short if it takes too long or stalls a full server."""
         with anyio.move_on_after(self.limits.transfer_seconds) as scope:
-            self._load.transfers[self] = _Transfer(scope, monotonic())
+            self.load.transfers[self] = _Transfer(scope, monotonic())
             try:
                 yield
             finally:
-                self._load.transfers.pop(self, None)
+                self.load.transfers.pop(self, None)
 
     def note_moved(self, size: int) -> None:
-        transfers = self._load.transfers
+        transfers = self.load.transfers
         if (transfer := transfers.get(self)) is not None:
             transfer.moved += size
             if transfer.moved >= _PROGRESS_BYTES:
                 transfers[self] = _Transfer(transfers.pop(self).scope, monotonic())
 
     def close(self) -> None:
-        if self._open:
-            self._open = False
-            self._load.requests -= 1
-            self._load.held -= self._held
+        if self in (load := self.load).tickets:
+            load.tickets.remove(self)
+            load.held -= self._held

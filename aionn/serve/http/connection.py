@@ -16,7 +16,7 @@ import anyio.lowlevel
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive
 
-from aionn.serve.failures import ClientGoneError
+from aionn.serve.core.failures import ClientGoneError
 
 T = TypeVar("T")
 

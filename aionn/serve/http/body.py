@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterator
-from typing import TypeAlias
 
 import anyio.lowlevel
 from starlette.types import Message, Receive
 
 from aionn import BadDataError, ResourceExhaustedError
-from aionn.serve.admission import Ticket
-from aionn.serve.failures import ClientGoneError, HttpError, quoted
-from aionn.serve.limits import Limits, too_large
-from aionn.serve.pacing import STEP_BYTES, Steps
-
-Body: TypeAlias = bytes | bytearray
+from aionn.serve.core.admission import Ticket
+from aionn.serve.core.failures import ClientGoneError, RequestError, quoted, too_large
+from aionn.serve.core.limits import Limits
+from aionn.serve.core.pacing import STEP_BYTES, Steps
+from aionn.serve.http.messages import Body
 
 _COMPRESSED_STEP = 16 * 1024
 _GZIP = 16 + zlib.MAX_WBITS
@@ -50,7 +48,7 @@ async def receive_rest(message: Message, receive: Receive, ticket: Ticket) -> by
             # It may have been dropped just as this message came, and then has no ticket to go on with.
             await anyio.lowlevel.checkpoint_if_cancelled()
         raise ClientGoneError
-    raise HttpError(408, f"the request's body came too slowly: {len(body)} bytes of it had arrived")
+    raise ticket.cut_short(f"the request's body came too slowly: {len(body)} bytes of it had arrived")
 
 
 def inflate(body: Body, encoding: bytes, ticket: Ticket) -> Steps[Body]:
@@ -58,7 +56,7 @@ def inflate(body: Body, encoding: bytes, ticket: Ticket) -> Steps[Body]:
     if name in ("", "identity"):
         return body
     if name not in ("gzip", "x-gzip", "deflate"):
-        raise HttpError(415, f"the Content-Encoding {quoted(name)} is not supported. Use gzip or deflate.")
+        raise RequestError(415, f"the Content-Encoding {quoted(name)} is not supported. Use gzip or deflate.")
     # Measured first and kept only in a second pass, so that a bomb takes no memory.
     size = 0
     for piece in _pieces(body, name):

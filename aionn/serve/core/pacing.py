@@ -32,3 +32,13 @@ class Pacer:
         except StopIteration as end:
             result: T = end.value
             return result
+
+
+def finish_now(steps: Steps[T]) -> T:
+    """For a thread that may block."""
+    try:
+        while True:
+            next(steps)
+    except StopIteration as end:
+        result: T = end.value
+        return result

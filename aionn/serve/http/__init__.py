@@ -1,0 +1,1 @@
+"""What the protocols over HTTP share: routing, bodies, answers and the OpenAPI description."""

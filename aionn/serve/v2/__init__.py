@@ -1,0 +1,1 @@
+"""The Open Inference Protocol v2 over HTTP, with the extensions of Triton."""
