@@ -19,10 +19,18 @@ from aionn.execution.options import Options
 from aionn.execution.state import StateLayout
 from aionn.inputs import Table, check_chosen, check_names, read_value
 from aionn.memory.tensor import DeviceValue
-from aionn.types.codes import Priority
-from aionn.types.errors import BadDataError, BadStateError, MissedDeadlineError, WorkCancelledError
+from aionn.types.codes import Priority, ResultCode
+from aionn.types.errors import (
+    AionnError,
+    BadDataError,
+    BadStateError,
+    MissedDeadlineError,
+    WorkCancelledError,
+)
 from aionn.types.outputs import Outputs
 from aionn.types.tensors import Array
+
+_DEVICE_FAULTS = (ResultCode.DEAD_OBJECT, ResultCode.OP_FAILED, ResultCode.UNAVAILABLE_DEVICE)
 
 
 class Session:
@@ -75,8 +83,8 @@ class Session:
 
         It takes effect at once, so awaiting it is optional.
         """
-        self._check_open()
         with self._lock:
+            self._check_open()
             self._resets += 1
             self._replace_state(self._initial)
         return settled()
@@ -88,8 +96,15 @@ class Session:
         """
         self._check_open()
         await loops.wait(self._latest)
-        copy_out = partial(_copy_out, self._layout, self._state)
-        return await loops.result_of(self._handle.model.runtime.background.call(copy_out))
+        with self._lock:
+            self._check_open()  # Closing may have emptied it meanwhile.
+            state = self._state
+        copy_out = partial(_copy_out, self._layout, state)
+        try:
+            return await loops.result_of(self._handle.model.runtime.background.call(copy_out))
+        except AionnError as error:
+            _note_loss(error, state)
+            raise
 
     async def aclose(self) -> None:
         """Cancel its calls and free its state."""
@@ -108,8 +123,9 @@ class Session:
     async def _run(self, inputs: Any, outputs: Any, options: Options) -> Outputs:
         self._check_open()
         layout, mine = self._layout, Signal[None]()
-        inputs = inputs if type(inputs) is dict else layout.matcher.resolve(inputs)
-        if not isinstance(inputs, Mapping) or not layout.pairs.keys().isdisjoint(inputs):
+        if type(inputs) is not dict or layout.has_columns:  # The model's own matcher has no `columns`.
+            inputs = layout.matcher.resolve(inputs)
+        if not isinstance(inputs, Mapping) or inputs.keys() != layout.inputs.keys():
             check_names(layout.inputs, inputs)
         wanted = list(layout.outputs)
         if isinstance(outputs, list | tuple):
@@ -123,16 +139,18 @@ class Session:
                 options = await self._wait_for(before, options)
             resets, state = self._resets, self._state
             if len(state) < len(layout.pairs):
-                state = {
-                    name: state[name] if name in state else layout.zeros(name, inputs)
-                    for name in layout.pairs
-                }
+                if self._is_closed:
+                    raise WorkCancelledError("the session was closed")
+                state = state | layout.zeros([name for name in layout.pairs if name not in state], inputs)
             results = await self._call({**inputs, **state}, outputs, options)
             after = {name: results[output] for name, output in layout.pairs.items()}
             with self._lock:
                 if resets == self._resets and not self._is_closed:
                     self._replace_state(after)
             return results._only(wanted)
+        except AionnError as error:
+            _note_loss(error, self._state)
+            raise
         finally:
             self._running = None if before.done else self._running
             before.when_done(mine.settle)
@@ -140,8 +158,9 @@ class Session:
     async def _call(self, inputs: Values, outputs: Any, options: Options) -> Outputs:
         handle = self._handle
         self._running = call = handle.new_call(inputs, outputs, options)
-        # State that stays on a device cannot share a run, and sharing gains more.
-        if handle.model.deployment.batcher is None:
+        # State that stays on a device cannot share a run, and sharing gains more. And it would be lost with
+        # the device, so that no fallback could go on from it.
+        if handle.model.deployment.batcher is None and not handle.model.may_fall_back:
             call.own_stats().kept_on_device = tuple(self._layout.pairs.values())
         if self._is_closed:  # Set `_running` before checking. `aclose` does the reverse: one sees the other.
             raise WorkCancelledError("the session was closed")
@@ -180,6 +199,15 @@ def _release(release: Any, reserved: list[int]) -> None:
     release(reserved[0])
 
 
+def _note_loss(error: AionnError, state: Values) -> None:
+    devices = [value.heap.device for value in state.values() if type(value) is DeviceValue]
+    if devices and error.code in _DEVICE_FAULTS:
+        error.add_note(
+            f"The session's state is on {devices[0]!r}. If that device has lost it, start again with "
+            "session.reset(). A model loaded with fallback=True keeps its state on the host."
+        )
+
+
 def _read_initial(layout: StateLayout, initial: Any) -> Values:
     if initial is None:
         return {}
@@ -193,11 +221,8 @@ def _read_initial(layout: StateLayout, initial: Any) -> Values:
 
 def _copy_out(layout: StateLayout, state: Values) -> dict[str, Array]:
     """Blocks."""
-    copies = {
-        name: layout.zeros(name, {})
-        for name, spec in layout.specs.items()
-        if name not in state and _is_fixed(spec.shape)
-    }
+    unset = [name for name, spec in layout.specs.items() if name not in state and _is_fixed(spec.shape)]
+    copies = layout.zeros(unset, {})
     for name, value in state.items():
         if type(value) is DeviceValue:
             with value.heap.in_use():

@@ -4,12 +4,14 @@ import asyncio
 import gc
 
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 
 import aionn
 from aionn import Batching, ResultCode
 from aionn.testing import FakeDevice
+from aionn.testing.memory import FakeTensor
 from tests.batching.support import occupied
 from tests.graph.sharing import runner
 from tests.support import fails, models, until
@@ -103,16 +105,94 @@ async def test_reset_and_closing_overtake_a_call_in_progress(engine):
             await call
 
 
-async def test_state_stays_on_its_device_and_survives_a_fallback(engine):
+async def on_a_gpu(engine, *, fallback):
     device = FakeDevice("gpu")
     device.keeps_temporaries = True
-    session = (await engine.load(digits(), state=STATE, devices=[device], fallback=True)).session()
+    session = (await engine.load(digits(), state=STATE, devices=[device], fallback=fallback)).session()
     await session([[1]])
+    return device, session
+
+
+def lose(device, monkeypatch):
+    def read(_tensor):
+        raise aionn.DeadObjectError("the device is lost")
+
+    device.faults = [ResultCode.DEAD_OBJECT]
+    monkeypatch.setattr(FakeTensor, "read", read)
+
+
+async def test_with_fallback_state_survives_the_loss_of_its_device(engine, monkeypatch):
+    device, session = await on_a_gpu(engine, fallback=True)
+    lose(device, monkeypatch)
+    assert (await session([[2]])).report.fell_back
+    await session([[3]])
+    assert await number(session) == 123
+
+
+async def test_without_fallback_state_stays_on_its_device_and_is_lost_with_it(engine, monkeypatch):
+    device, session = await on_a_gpu(engine, fallback=False)
     assert (await session([[2]])).report.transfers == 2  # Only x and y.
-    device.faults = [ResultCode.OP_FAILED]
-    assert (await session([[3]])).report.fell_back
-    await session([[4]])
-    assert await number(session) == 1234
+    lose(device, monkeypatch)
+    for use in (lambda: session([[3]]), session.state):
+        with fails("DEAD_OBJECT", match=r"session\.reset\(\)"):
+            await use()
+    session.reset()
+    assert (await session([[4]]))["y"] == -4
+
+
+async def test_reading_the_state_fails_if_closing_overtakes_it(engine):
+    device = FakeDevice("npu")
+    session = (await engine.load(digits(), state=STATE, devices=[device])).session()
+    async with device.hold():
+        running, reading = asyncio.ensure_future(session([[3]])), asyncio.ensure_future(session.state())
+        await until(lambda: device.running)
+        await session.aclose()
+    with fails("BAD_STATE", match="closed"):
+        await reading
+    with fails("CANCELLED"):
+        await running
+
+
+SHIFT = "rest = Slice(total, one, end, one) after = Concat<axis = 1>(rest, x)"
+ROLL = "all = Concat<axis = 1>(total, x) after = Slice(all, one, end, one)"
+APPEND = "first = Concat<axis = 1>(total, x) more = Concat<axis = 1>(first, x) after = Identity(more)"
+JOIN = "both = Concat<axis = 1>(x, total) after = ReduceMax(both, one)"
+
+
+@pytest.mark.parametrize(
+    ("x", "total", "body", "expected"),
+    [
+        ("1, 1", "1, window", SHIFT, None),
+        ("n, 1", "1, window", SHIFT, None),
+        ("?, 1", "1, ?", SHIFT, None),
+        ("1, 1, 1", "1, ?, 1", SHIFT, None),
+        ("n, 1", "n, window", ROLL, None),
+        ("?, 1, 1", "1, ?, 1", ROLL, None),
+        ("n, 1", "n, t", APPEND, (3, 2)),
+        ("n, 1", "n, w", JOIN, None),
+        ("?, ?", "2, ?, 4", "after = Neg(total)", (2, 3, 4)),
+        ("n, t", "2, batch, 4", "after = Neg(total)", (2, 3, 4)),
+        ("1, t", "2, batch, 4", "after = Neg(total)", (2, 1, 4)),
+        ("unk__1, 1", "2, unk__2, 4", "after = Neg(total)", (2, 3, 4)),
+    ],
+)
+async def test_an_open_axis_of_the_state_is_never_guessed(engine, x, total, body, expected):
+    text = f"g (float[{x}] x, float[{total}] total) => (y, after) {{ {body} y = Neg(x) }}"
+    session = (await engine.load(models.parse(text, one=[1], end=[99]), state=STATE)).session()
+    given = np.ones([1 if size == "1" else 3 for size in x.split(", ")], np.float32)
+    if expected is None:
+        with fails("BAD_DATA", match="cannot be told.*initial"):
+            await session(given)
+    else:
+        await session(given)
+        assert (await session.state())["total"].shape == expected
+
+
+@pytest.mark.parametrize("inputs", [{"x": [[1], [2, 3]]}, {"x": None}, {}, {"x": [[1]], "z": 1}])
+async def test_a_wrong_first_call_is_refused_without_a_word_of_the_state(model, inputs):
+    with fails("BAD_DATA", match="x") as caught:
+        await model.session().run(inputs)
+    assert "total" not in str(caught.value)
 
 
 async def test_state_survives_the_death_of_a_child(engine):
@@ -145,6 +225,14 @@ async def test_an_open_session_keeps_its_model_loaded(model):
         with fails("BAD_STATE", match="session"):
             await model.unload()
     await model.unload()
+
+
+async def test_columns_order_a_table_however_it_is_passed(engine):
+    text = "g (float[n, 2] x, float[n, 2] total) => (y, after) { after = Add(total, x) y = Identity(after) }"
+    model = await engine.load(models.parse(text), state=STATE, columns=["a", "b"])
+    session, table = model.session(), pd.DataFrame({"b": [2.0], "a": [1.0]})
+    for count, call in enumerate([session(x=table), session(table), session.run(table)], 1):
+        assert (await call)["y"].tolist() == [[count, 2 * count]]
 
 
 async def test_chosen_outputs_keep_the_state(engine):

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from aionn.graph.axes.attention import PAST_INPUTS
 from aionn.graph.axes.conditions import InputAxis
 from aionn.graph.axes.outline import Node, Outline, with_bodies
-from aionn.graph.model import Graph
 
 
 def find_caches(outline: Outline, rows: Mapping[str, int]) -> frozenset[InputAxis]:
@@ -23,16 +22,28 @@ def find_caches(outline: Outline, rows: Mapping[str, int]) -> frozenset[InputAxi
     return caches if len(found) < len(rows) else frozenset()
 
 
-def growing_axes(graph: Graph, inputs: Collection[str]) -> set[InputAxis]:
-    """The axes on which the model appends to these inputs."""
-    outline, found = Outline(graph), set()
-    for node in with_bodies(outline.nodes):
-        joined = node.inputs if node.key == "Concat" else ()
-        axis = node.attributes.get("axis", 1)
-        for name, at in [*_extended(outline, node), *((outline.origin(name), axis) for name in joined)]:
-            if name in inputs and (shape := graph.inputs[name].shape):
-                found.add(InputAxis(name, at % len(shape)))
-    return found
+def joined_axes(outline: Outline) -> set[InputAxis]:
+    """The axes on which the model joins an input with something else, whatever becomes of the result."""
+    return {axis for node in with_bodies(outline.nodes) for axis in _joined(outline, node)}
+
+
+def appended_axes(outline: Outline, output: str) -> set[InputAxis]:
+    """The axes on which this output is a whole input and more. One that is cut back after that has none."""
+    if (node := outline.producers.get(output := outline.origin(output))) is None:
+        return set()
+    if node.key == "If":
+        parts = [body.outputs[node.outputs.index(output)] for body in node.bodies.values()]
+    else:
+        parts = list(node.inputs) if node.key == "Concat" else []
+    return set(_joined(outline, node)).union(*(appended_axes(outline, part) for part in parts))
+
+
+def _joined(outline: Outline, node: Node) -> Iterator[InputAxis]:
+    specs, axis = outline.graph.inputs, node.attributes.get("axis", 1)
+    parts = [(outline.origin(name), axis) for name in node.inputs if node.key == "Concat"]
+    for name, at in parts or _extended(outline, node):
+        if name in specs and (shape := specs[name].shape):
+            yield InputAxis(name, at % len(shape))
 
 
 def _extended(outline: Outline, node: Node) -> Iterator[tuple[str, int]]:
