@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aionn.graph import Graph
+from aionn.graph.axes.outline import Outline, with_bodies
 from aionn.graph.nesting import nodes_of
 from aionn.sequences.folder import EXPORT
 from aionn.types.errors import BadDataError
@@ -22,7 +23,10 @@ CACHE_POSITIONS, LOGITS_TO_KEEP = "cache_position", "num_logits_to_keep"
 _KNOWN = {IDS, POSITIONS, BRANCH, ENCODED, ENCODER_MASK, CACHE_POSITIONS, LOGITS_TO_KEEP, *MASKS}
 _PAST = re.compile(r"^past(_key_values)?")
 _CONTEXT_KEYS = ("context_length", "max_target_positions", "max_position_embeddings", "n_positions")
-_PAST_KEYS, _COSINES = 3, 7
+_PAST_KEYS = 3
+_ROPE_KEYS = ("rope_scaling", "rope_parameters")
+# "su" is an older name of "longrope".
+_ROPES_BY_LENGTH = ("dynamic", "longrope", "su")
 _ROUNDING_OPS = ("MatMulNBits", "MatMulIntegerToFloat")
 
 
@@ -44,7 +48,8 @@ class Layout:
         own: The cache of the decoder's own tokens. `cross` is an encoder's, which the first run makes.
         is_grouped: `GroupQueryAttention` takes all of `own`. It wants rows padded on the right, and can
             update them in place. Any other decoder wants them padded on the left, and appends to a copy.
-        depends_on_length: Its position encoding changes with the length of the longest row.
+        depends_on_length: What it computes may change with the length of the longest row, as a position
+            encoding for long texts does. The short runs of `probe` would not show that.
         rounds: It computes in fewer bits than float32, so runs of different shapes agree only roughly.
         context: The most positions that it was made for, if its settings say.
     """
@@ -101,20 +106,45 @@ def read_layout(graph: Graph, settings: Mapping[str, Any]) -> Layout:
         raise refusal("the size of its vocabulary is neither in the graph nor in a config.json beside it.")
     nodes = list(nodes_of(graph._skeleton))
     grouped = [node.input for node in graph._skeleton.graph.node if node.op_type == "GroupQueryAttention"]
-    branching = {name for node in nodes if node.op_type == "If" for name in node.output}
+    branches = any(node.op_type == "If" and node.input[:] != [BRANCH] for node in nodes)
     return Layout(
         inputs,
         own,
         cross,
         is_grouped={each.past for each in own}
         == {name for reads in grouped for name in reads[_PAST_KEYS:][:2]},
-        depends_on_length=any(name in branching for reads in grouped for name in reads[_COSINES:][:1]),
+        depends_on_length=_scales_by_length(settings) or (branches and _branches_on_length(graph)),
         rounds=own[0].dtype.itemsize < 4 or any(node.op_type in _ROUNDING_OPS for node in nodes),
         vocabulary=vocabulary,
         context=_size(None, settings, *_CONTEXT_KEYS),
         start_token=next(iter(_tokens(settings, "decoder_start_token_id")), None),
         end_tokens=tuple(token for token in _tokens(settings, "eos_token_id") if 0 <= token < vocabulary),
     )
+
+
+def _scales_by_length(settings: Mapping[str, Any], *, is_rope: bool = False) -> bool:
+    """The settings may be nested: for the text part of a model, or for each kind of layer."""
+    if is_rope and any(settings.get(key) in _ROPES_BY_LENGTH for key in ("rope_type", "type")):
+        return True
+    return any(
+        _scales_by_length(inner, is_rope=is_rope or key in _ROPE_KEYS)
+        for key, inner in settings.items()
+        if isinstance(inner, dict)
+    )
+
+
+def _branches_on_length(graph: Graph) -> bool:
+    """Whether the condition of any `If` stems from an input that can tell how many tokens there are."""
+    outline = Outline(graph)
+    seen = {BRANCH, ENCODED, ENCODER_MASK, LOGITS_TO_KEEP, *outline.constants}
+    pending = [node.inputs[0] for node in with_bodies(outline.nodes) if node.key == "If"]
+    while pending:
+        if (name := pending.pop()) not in seen:
+            if name not in outline.producers:
+                return True
+            seen.add(name)
+            pending += outline.producers[name].reads
+    return False
 
 
 def _cache_tensor(graph: Graph, past: str, settings: Mapping[str, Any]) -> CacheTensor | str:

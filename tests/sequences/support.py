@@ -32,6 +32,11 @@ else_branch = first () => (l2, k2, v2) {{ {_APPENDING.format("l2", "k2", "v2", "
 # It counts positions from the length of its cache, so it cannot be padded.
 _COUNTING = f"""p1 = Shape<start = 2, end = 3>(past_key) p2 = Shape<start = 1>(attention_mask)
 p3 = Squeeze(p1) p4 = Squeeze(p2) p5 = Squeeze(one) position_ids = Range(p3, p4, p5) {_PLAIN}"""
+# Beyond `limit` tokens it takes other positions, as Phi-3 does.
+_SWITCHING = f"""length = Shape<start = 1>(attention_mask) far = Greater(length, limit)
+chosen = If<then_branch = long () => (t1) {{ t1 = Neg(places) }},
+else_branch = short () => (t2) {{ t2 = Identity(places) }}>(far)
+{_PLAIN.replace("Gather(places", "Gather(chosen")}"""
 _TOKENS = "int64[n, s] input_ids, int64[n, total] attention_mask"
 _POSITIONS = f"{_TOKENS}, int64[n, s] position_ids"
 KINDS = {
@@ -39,10 +44,11 @@ KINDS = {
     "appending": (f"{_POSITIONS}, {_PAST.format(16)}", _PLAIN),
     "merged": (f"{_POSITIONS}, {_PAST.format(16)}, bool[1] use_cache_branch", _MERGED),
     "counting": (f"{_TOKENS}, {_PAST.format(16)}", _COUNTING),
+    "switching": (f"{_POSITIONS}, {_PAST.format(16)}", _SWITCHING),
 }
 
 
-def decoder(folder, kind="grouped", **changed):
+def decoder(folder, kind="grouped", *, config=(), **changed):
     """Write it with a config, and give the folder. It never chooses `END` by itself."""
     rng, (inputs, body) = np.random.default_rng(0), KINDS[kind]
     shapes = {"table": (VOCABULARY, 32), "places": (2048, 32), "head": (32, VOCABULARY)}
@@ -56,12 +62,13 @@ def decoder(folder, kind="grouped", **changed):
         "one": [1],
         "ones": [1, 1],
         "middle": [1, 2],
+        "limit": [50],
     }
     used = {name: value for name, value in (constants | changed).items() if name in body}
     folder.mkdir(exist_ok=True)
     model = models.parse(f"g ({inputs}) => ({_OUTPUTS}) {{ {body} }}", 23, ["com.microsoft"], **used)
     onnx.save(model, folder / "model.onnx")
-    settings = {"eos_token_id": END, "head_dim": 16, "max_position_embeddings": 2048}
+    settings = {"eos_token_id": END, "head_dim": 16, "max_position_embeddings": 2048, **dict(config)}
     (folder / "config.json").write_text(json.dumps(settings))
     return folder
 

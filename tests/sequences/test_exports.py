@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import aionn
+from tests.batching.support import occupied
 from tests.sequences.support import KINDS, decoder, drain, open_session, plain_loop
 from tests.support import until
 from tests.zoo import catalogue, store
@@ -20,7 +21,7 @@ TINY = {
 REAL = {"genai": catalogue.SMOL, "genai 4-bit": catalogue.SMOL_4, "optimum": catalogue.SMOL_OPTIMUM}
 
 
-async def check(generator, requests, expected, *, shares_any_length=True):
+async def check(generator, requests, expected, *, shared_by=4):
     """`requests` are the arguments of `generate`. In the crowd, each starts late, and some are cut short."""
     for request, tokens in zip(requests[:2], expected, strict=False):
         assert await drain(generator.generate(**request)) == tokens
@@ -41,7 +42,7 @@ async def check(generator, requests, expected, *, shares_any_length=True):
         return stream.report.batch_size
 
     sizes = await asyncio.gather(*map(follow, requests, expected))
-    assert max(sizes) >= (4 if shares_any_length else 2)
+    assert max(sizes) >= shared_by
     assert generator.stats().free_slots == generator.max_streams
 
 
@@ -61,8 +62,10 @@ async def check_decoder(engine, folder, *, longest, most_tokens, tie=0.0, **opti
         )
         expected.append(list(tokens))
         # Rounding decides a near tie, so the comparison ends before the first.
-        if ties := [at for at, margin in enumerate(margins) if at > 0 and margin < tie]:
+        if ties := [at for at, margin in enumerate(margins) if margin < tie]:
             request["max_tokens"], expected[-1] = ties[0], expected[-1][: ties[0]]
+    expected = [tokens for request, tokens in zip(requests, expected, strict=True) if request["max_tokens"]]
+    requests = [request for request in requests if request["max_tokens"]]
     assert len({token for tokens in expected for token in tokens}) > 10
     await check(generator, requests, expected, **options)
 
@@ -70,7 +73,11 @@ async def check_decoder(engine, folder, *, longest, most_tokens, tie=0.0, **opti
 @pytest.mark.parametrize("kind", KINDS)
 async def test_each_layout(engine, tmp_path, kind):
     await check_decoder(
-        engine, decoder(tmp_path, kind), longest=70, most_tokens=120, shares_any_length=kind != "counting"
+        engine,
+        decoder(tmp_path, kind),
+        longest=70,
+        most_tokens=120,
+        shared_by=2 if kind in ("counting", "switching") else 4,
     )
 
 
@@ -88,6 +95,7 @@ async def test_smollm2(engine, kind):
         longest=24,
         most_tokens=12,
         tie=0.15 if "4-bit" in kind else 0,
+        shared_by=2,  # These streams are so short that few overlap.
     )
 
 
@@ -107,7 +115,17 @@ async def check_encoder_decoder(engine, source, folder, requests):
             list(plain_loop(session, prompt, request["max_tokens"], end=generator.end_tokens, **encoded))
         )
     assert len(set(map(tuple, expected))) > 3
-    await check(generator, requests, expected, shares_any_length=False)
+    await check(generator, requests, expected, shared_by=1)
+
+    # A short stream may end before the next encoder does. These two pause, and then go on together.
+    pair = [request | {"max_tokens": 80, "suppress": generator.end_tokens} for request in requests[:4:3]]
+    alone = [await drain(generator.generate(**request)) for request in pair]
+    streams = [generator.generate(**request) for request in pair]
+    await until(lambda: all(each.report.tokens == 64 for each in streams), 200)
+    async with occupied(engine):
+        early = [[await anext(each) for _ in range(64)] for each in streams]
+    assert [tokens + await drain(each) for tokens, each in zip(early, streams, strict=True)] == alone
+    assert [each.report.batch_size for each in streams] == [2, 2]
 
 
 async def test_t5(engine):
