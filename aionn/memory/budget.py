@@ -62,19 +62,23 @@ class Budget:
 
 
 class StateBudget:
-    """The state of all sessions and the caches of all generators."""
+    """The state of all sessions and the caches of all generators.
+
+    What is *reserved* may stay for good. What is *lent* to running streams comes back, so it is worth a wait.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit, self._used = limit, 0
         self._lock = threading.Lock()
         # Finalizers take no lock, since they may interrupt its holder.
         self._released: deque[int] = deque()
+        self._lent: dict[object, int] = {}
+        self._in_line: dict[object, None] = {}
 
     def reserve(self, nbytes: int, held: int, what: str, advice: str) -> None:
         """Take `nbytes` in place of the `held` that were taken before."""
         with self._lock:
-            while self._released:
-                self._used -= self._released.popleft()
+            self._take_released()
             if nbytes > held and self._used + nbytes - held > self._limit:
                 raise ResourceExhaustedError(
                     f"{what} takes {nbytes:,} bytes, and other state {self._used - held:,}, which is over "
@@ -85,3 +89,29 @@ class StateBudget:
 
     def release(self, nbytes: int) -> None:
         self._released.append(nbytes)
+
+    def lendable(self) -> int:
+        """The room that there would be if no stream ran."""
+        with self._lock:
+            self._take_released()
+            return self._limit - self._used + sum(self._lent.values())
+
+    def try_lend(self, borrower: object, nbytes: int) -> bool:
+        """Lend `nbytes` in place of what it has. Who is refused stands in line until a later try succeeds."""
+        with self._lock:
+            self._take_released()
+            more = nbytes - self._lent.get(borrower, 0)
+            is_first = next(iter(self._in_line), borrower) is borrower
+            if more > 0 and (self._used + more > self._limit or not is_first):
+                self._in_line[borrower] = None
+                return False
+            self._in_line.pop(borrower, None)
+            self._used += more
+            self._lent[borrower] = nbytes
+            if not nbytes:
+                del self._lent[borrower]
+            return True
+
+    def _take_released(self) -> None:
+        while self._released:
+            self._used -= self._released.popleft()

@@ -9,7 +9,7 @@ from aionn.types.generation import GeneratorStats
 
 # Prompts may take as long as this many decoding steps between two of those.
 _STEPS_FOR_PROMPTS = 3
-_FEWEST_TOKENS, _FIRST_TOKENS, _MOST_TOKENS = 8, 16, 256
+_FEWEST_TOKENS, _FIRST_TOKENS, MOST_TOKENS = 8, 16, 256
 
 
 class PrefillBudget:
@@ -25,13 +25,11 @@ class PrefillBudget:
         elif prompt_tokens >= _FEWEST_TOKENS:
             self._token = seconds / prompt_tokens
 
-    def tokens(self, is_decoding: bool) -> int:
-        if not is_decoding:
-            return _MOST_TOKENS
+    def tokens(self) -> int:
         fitting = (
             _STEPS_FOR_PROMPTS * self._step / self._token if self._step and self._token else _FIRST_TOKENS
         )
-        return max(_FEWEST_TOKENS, min(int(fitting), _MOST_TOKENS))
+        return max(_FEWEST_TOKENS, min(int(fitting), MOST_TOKENS))
 
 
 class StreamCounters:
@@ -53,11 +51,11 @@ class StreamCounters:
         else:
             self.failed += 1
 
-    def stats(self, *, waiting: int, running: int, slots: int) -> GeneratorStats:
+    def stats(self, *, waiting: int, free: int, slots: int) -> GeneratorStats:
         return GeneratorStats(
             waiting=waiting,
-            running=running,
-            free_slots=slots - running,
+            running=slots - free,
+            free_slots=free,
             completed=self.completed,
             cancelled=self.cancelled,
             failed=self.failed,

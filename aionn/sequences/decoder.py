@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,6 +15,8 @@ from aionn.sequences.cache import KVCache
 from aionn.sequences.layout import Layout
 from aionn.sequences.scheduler import Entry
 from aionn.types.tensors import Array
+
+_MASK_BYTES = 8
 
 
 @dataclass(eq=False, kw_only=True)
@@ -38,9 +41,16 @@ class Decoder:
         if names.ENCODER_MASK in self.layout.inputs:
             mask = np.ones(states.shape[:2]) if mask is None else mask
             row.encoded[names.ENCODER_MASK] = np.array(mask, self.layout.inputs[names.ENCODER_MASK].dtype)
-        # Without a mask, encodings of different lengths cannot be padded.
-        kind: Hashable = None if names.ENCODER_MASK in row.encoded else states.shape
-        row.kind = kind
+        # Padding is hidden only by a mask that has a place for each position, and lets one through.
+        if (used := row.encoded.get(names.ENCODER_MASK)) is None:
+            row.kind = states.shape
+        elif used.shape != states.shape[:2] or not used.any():
+            row.kind = states.shape, used.shape
+
+    def bytes_for(self, states: Array) -> int:
+        """What a stream holds for these outputs of its encoder, once it has its cross-attention cache."""
+        a_position = sum(each.heads * each.size * each.dtype.itemsize for each in self.layout.cross)
+        return states.nbytes + math.prod(states.shape[:-1]) * (a_position + _MASK_BYTES)
 
     def forget(self, row: Row) -> None:
         row.encoded = {}
@@ -90,6 +100,7 @@ class Decoder:
             }
             return empty | rows[0].encoded
         if self._joined[0] != rows:
+            self._joined = [], {}  # Only one such copy is counted toward the memory limit.
             self._joined = (
                 rows,
                 {name: _padded([row.encoded[name] for row in rows]) for name in rows[0].encoded},

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Set
 from functools import partial
 from typing import Any, Protocol, Self
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from aionn.concurrency import loops
 from aionn.dispatch.handle import ModelHandle
+from aionn.execution.bindings import Bindings
 from aionn.execution.options import check_priority
 from aionn.execution.runtime import Runtime
 from aionn.graph import Graph, read_graph
@@ -20,7 +21,7 @@ from aionn.planning import Plan
 from aionn.sequences.accuracy import exam_for
 from aionn.sequences.decoder import Decoder
 from aionn.sequences.folder import Files, find_files
-from aionn.sequences.layout import ENCODED, Layout, read_layout
+from aionn.sequences.layout import ENCODED, IDS, MASKS, Layout, read_layout
 from aionn.sequences.loop import GenerationLoop
 from aionn.sequences.sampling import Sampler
 from aionn.sequences.slots import Slots
@@ -67,6 +68,16 @@ class Generator:
         return self._model._handle.model.graph.name
 
     @property
+    def model(self) -> Any:
+        """The decoder's `CompiledModel`, for its `stats()`, `engine` or `loaded`. Do not run or close it."""
+        return self._model
+
+    @property
+    def has_encoder(self) -> bool:
+        """Whether it is an encoder-decoder, for which `generate` needs `inputs`."""
+        return self._encoder is not None
+
+    @property
     def max_streams(self) -> int:
         """How many streams run at once. Further ones wait."""
         return self._loop.slots.count
@@ -108,8 +119,8 @@ class Generator:
         top_k: int = 0,
         top_p: float = 1.0,
         seed: int | None = None,
-        stop: Iterable[int] = (),
-        suppress: Iterable[int] = (),
+        stop: Iterable[int] | None = None,
+        suppress: Iterable[int] | None = None,
         inputs: Mapping[str, Any] | None = None,
         timeout: float | None = None,
         priority: Priority | None = None,
@@ -119,7 +130,8 @@ class Generator:
         A `temperature` of 0 takes the likeliest token. Above that, one is drawn from the `top_k` likeliest
         (0 for all), and of those from the fewest whose chances add up to `top_p`. A `seed` makes that repeat.
         The stream ends at a token in `stop` or `end_tokens`, which it does not yield. Tokens in `suppress`
-        are never chosen. `inputs` feed the model's encoder. `timeout` bounds the wait for the first token.
+        are never chosen. `inputs` feed the model's encoder, and are copied. `timeout` bounds the wait for
+        the first token.
         """
         handle, layout, loop = self._model._handle, self._layout, self._loop
         handle.model.check_usable()
@@ -149,7 +161,7 @@ class Generator:
         """Its streams, their tokens and their times. `Engine.stats` counts each step as a call."""
         loop = self._loop
         return loop.counters.stats(
-            waiting=loop.waiting, running=len(loop.slots.running), slots=loop.slots.count
+            waiting=loop.waiting.count, free=len(loop.slots.free), slots=loop.slots.count
         )
 
     async def aclose(self) -> None:
@@ -171,15 +183,23 @@ class Generator:
         )
 
     def _ids(self, what: str, given: Any) -> list[int]:
-        advice = " Turn text into ids with a tokenizer." if isinstance(given, str | bytes) else ""
+        is_prompt = what == "prompt"
+        if given is None and not is_prompt:
+            return []
+        advice = " Turn text into ids with a tokenizer." if isinstance(given, str | bytes | bytearray) else ""
         wrong = BadDataError(f"{what} must be a flat list of token ids, not {_short(given)}.{advice}")
-        if advice or not isinstance(given, Iterable):
+        if (
+            advice
+            or not isinstance(given, Iterable)
+            or isinstance(given, Mapping | Set if is_prompt else Mapping)
+        ):
             raise wrong
         try:
             ids = np.asarray(given if isinstance(given, np.ndarray) else list(given))
         except (TypeError, ValueError):
             raise wrong from None
-        ids = ids[0] if ids.ndim == 2 and len(ids) == 1 else ids
+        # A tokenizer gives a prompt as one row. In `stop`, a row would look like a sequence to match.
+        ids = ids[0] if is_prompt and ids.ndim == 2 and len(ids) == 1 else ids
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             raise wrong
         if (outside := ids[(ids < 0) | (ids >= self._layout.vocabulary)] if ids.size else ids).size:
@@ -189,7 +209,7 @@ class Generator:
             )
         return list(ids.tolist())
 
-    def _bind(self, inputs: Any) -> Any:
+    def _bind(self, inputs: Any) -> Bindings | None:
         if self._encoder is None:
             if inputs is not None:
                 raise BadDataError(f"{self.name} has no encoder, so it takes no `inputs`")
@@ -200,8 +220,19 @@ class Generator:
         bindings = self._encoder._handle.bind(inputs, None)
         if bindings.has_memory or bindings.pending:
             raise BadDataError("the inputs of an encoder must be arrays, not Memory or the outputs of events")
-        if any(np.shape(value)[:1] not in ((), (1,)) for value in bindings.inputs.values()):
+        bindings.copy_inputs()  # The encoder runs later, when the caller may have refilled them.
+        given = bindings.inputs
+        if any(getattr(value, "shape", ())[:1] not in ((), (1,)) for value in given.values()):
             raise BadDataError("the inputs of an encoder must have one row. Start a stream for each.")
+        if (mask := given.get(MASKS[0])) is not None:
+            if IDS in given and mask.shape != given[IDS].shape:
+                raise BadDataError(
+                    f"the {MASKS[0]} has shape {mask.shape}, but must have that of {IDS}, {given[IDS].shape}"
+                )
+            if not mask.any():
+                raise BadDataError(
+                    f"the {MASKS[0]} hides all of the input. It needs a 1 for each real token."
+                )
         return bindings
 
 
@@ -225,7 +256,9 @@ async def open_generator(
     runtime.check_usable()
     max_streams = check_count("max_streams", max_streams, least=1)
     max_length = None if max_length is None else check_count("max_length", max_length, least=2)
-    if unsuited := [name for name in _NOT_FOR_GENERATORS if options.pop(name, None) not in (None, True)]:
+    if isinstance(options.get("batch"), bool):
+        del options["batch"]
+    if unsuited := [name for name in _NOT_FOR_GENERATORS if options.pop(name, None) is not None]:
         raise BadDataError(
             f"a generator takes no {unsuited[0]}. It batches its streams and keeps their state itself."
         )

@@ -7,89 +7,97 @@ back and is traced like any other. No event loop takes part.
 
 from __future__ import annotations
 
-import itertools
+import logging
 import threading
 from collections import deque
-from collections.abc import Iterable, Sequence
-from contextvars import Context
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import Context, copy_context
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 from aionn.concurrency.signals import Fiber, Once, Signal, ended, first_of, unless_stopped
+from aionn.devices.contract import Program, RunContext
 from aionn.dispatch import flow
 from aionn.dispatch.model import LoadedModel
 from aionn.execution.call import Call
 from aionn.execution.context import StepContext, Values
 from aionn.execution.options import Options
 from aionn.execution.profiles import Profile
+from aionn.execution.programs import ProgramSet
 from aionn.execution.stats import CallStats
+from aionn.execution.stuck import stuck_runs
 from aionn.loading.trials import Trials
-from aionn.scheduling.pool import QueueFull
+from aionn.scheduling.pool import QueueFull, StuckJob, WorkerPool
 from aionn.sequences import scheduler
-from aionn.sequences.counters import PrefillBudget, StreamCounters
+from aionn.sequences.counters import MOST_TOKENS, PrefillBudget, StreamCounters
 from aionn.sequences.decoder import Decoder
-from aionn.sequences.layout import MASKS
+from aionn.sequences.encoder import Encoder
 from aionn.sequences.probe import Abilities, probe
-from aionn.sequences.slots import Slots
+from aionn.sequences.slots import Slots, Waiting
 from aionn.sequences.stream import StreamState
 from aionn.telemetry import log
 from aionn.types.codes import INPUT_FAULTS, Priority
 from aionn.types.errors import AionnError, MissedDeadlineError
 from aionn.types.tensors import Array
 
+T = TypeVar("T")
+
 
 class GenerationLoop:
-    """`add`, `wake` and `abilities` are for any thread. All else belongs to the fiber."""
+    """The public methods are for any thread. All else is the fiber's, or under `_lock` while none runs."""
 
     def __init__(
         self, model: LoadedModel, encoder: LoadedModel | None, width: int, decoder: Decoder, slots: Slots
     ) -> None:
-        self._model, self._encoder, self._width, self._decoder = model, encoder, width, decoder
-        self.slots = slots
+        self._model, self._width, self._decoder = model, width, decoder
+        cache_bytes = slots.count * slots.length * decoder.layout.bytes_a_token
+        self._encoder = None if encoder is None else Encoder(encoder, cache_bytes, self.wake)
+        self.slots, self.waiting = slots, Waiting()
         self.counters = StreamCounters()
         self._budget = PrefillBudget()
         self._abilities: Once[Abilities] = Once(lambda _error: True)
-        self._numbers = itertools.count()
-        self._arrivals: deque[StreamState] = deque()
-        self._waiting: dict[StreamState, None] = {}
-        self._has_stopped_streams = False
+        self._variables = copy_context()
+        self._stopped: deque[StreamState] = deque()
+        self._watched: ProgramSet | None = None
         self._woken: Signal[None] = Signal()
         self._step: tuple[StepContext, Sequence[StreamState]] | None = None
         self._lock = threading.Lock()
         self._is_running = False
 
-    @property
-    def waiting(self) -> int:
-        return len(self._arrivals) + len(self._waiting)
-
     def add(self, stream: StreamState, timeout: float | None) -> None:
-        runtime = self._model.runtime
-        if self.waiting >= (most := runtime.cpu.pool.max_pending) + len(self.slots.free):
+        if (reason := self._overload(stream)) is not None:
             self.counters.refusals += 1
-            raise QueueFull(
-                f"{most} streams wait already for {self._model.graph.name}. "
-                "Try again later, or raise max_streams or the engine's max_pending."
-            )
-        stream.number = next(self._numbers)
+            raise QueueFull(reason)
         if timeout is not None:
-            stream.timer = runtime.clock.call_at(stream.began + timeout, partial(_expire, stream, timeout))
+            expire = partial(_expire, stream, timeout)
+            stream.timer = self._model.runtime.clock.call_at(stream.began + timeout, expire)
         with self._lock:
-            self._arrivals.append(stream)
+            self.waiting.add(stream)
             was_running, self._is_running = self._is_running, True
         if stream.stop_reason is not None:  # Its timer came first.
-            self._has_stopped_streams = True
+            self._stopped.append(stream)
         if was_running:
             self.wake()
         else:
             Fiber(self._run())
 
+    def _overload(self, stream: StreamState) -> str | None:
+        pool, name = self._model.runtime.cpu.pool, self._model.graph.name
+        advice = "Try again later, or raise max_streams or the engine's"
+        if (without_slot := self.waiting.count - len(self.slots.free)) >= pool.max_pending:
+            return f"{pool.max_pending} streams wait already for {name}. {advice} max_pending."
+        ahead = [each.began for each in self.waiting.oldest(1) if each.priority >= stream.priority]
+        if without_slot > 0 and ahead and (seconds := stream.began - min(ahead)) > pool.max_queue_seconds:
+            return f"a stream has waited {seconds:.3g} s for a slot of {name}. {advice} max_queue_seconds."
+        return None
+
     def wake(self) -> None:
         self._woken.settle()
 
-    def note_stop(self) -> None:
+    def note_stop(self, stream: StreamState) -> None:
         """A stream has a `stop_reason`. If no other needs the run in progress, that ends too."""
-        self._has_stopped_streams = True
+        self._stopped.append(stream)
         self._cancel_unwanted_step()
         self.wake()
 
@@ -100,6 +108,20 @@ class GenerationLoop:
     def free_cache(self) -> None:
         """Its model has closed, so it has no stream and gets none."""
         del self._decoder
+
+    def _watch_for_unload(self) -> None:
+        deployment = self._model.deployment
+        if deployment.runner is not None and deployment.programs is not self._watched:
+            self._watched = deployment.programs
+            deployment.programs.programs.append(_OnClose(self._drop_pages))
+
+    def _drop_pages(self) -> None:
+        """Its model is unloaded, so the prefixes in its free slots give their memory back too."""
+        with self._lock:
+            if self._is_running or self._model.refusal:
+                return
+            old, self._decoder = self._decoder, self.slots.clear(self._decoder.layout)
+        del old  # Outside the lock, since unmapping it takes a while.
 
     def abilities(self) -> Signal[Abilities]:
         return self._abilities.get(lambda: Fiber(self._probe()))
@@ -121,12 +143,15 @@ class GenerationLoop:
             )
 
             layout = self._decoder.layout
-            return await probe(
+            found = await probe(
                 layout,
                 self._width,
                 partial(trials.results, plan),
                 rounds=layout.rounds or deployment.precision is not None,
             )
+            fields = {"shares_steps": found.sharing.name.lower(), "chunks_prompts": found.in_chunks}
+            log.emit(logging.INFO, "generator.loaded", self._variables, model=model.graph.name, **fields)
+            return found
         finally:
             model.pins.discard(trials)
             done.settle()
@@ -144,11 +169,12 @@ class GenerationLoop:
                 await self._round(context)
             except Exception as failure:
                 error = log.as_internal_error(failure.with_traceback(None))
-                self._take_arrivals()
-                for stream in [*self._waiting, *self.slots.running.values()]:
+                for stream in [*self.waiting.oldest(self.waiting.count), *self.slots.running.values()]:
                     self._end(stream, error._again())
             with self._lock:
-                if not (self._arrivals or self._waiting or self.slots.running):
+                if not (self.waiting.count or self.slots.running):
+                    self._watch_for_unload()
+                    self._stopped.clear()
                     self._is_running = False
                     break
         model.pins.discard(context)
@@ -158,10 +184,9 @@ class GenerationLoop:
         # Replace the signal before looking at the streams, so that a change from now on ends the wait.
         self._woken = woken = Signal[None]()
         context.raise_if_stopped()
-        self._drop_stopped_waiting()
-        self._drop_stopped(self.slots.running.values())
+        self._drop_stopped(running=True)
         if not (probed := self.abilities()).done:
-            if self._waiting:
+            if self.waiting.count:
                 await unless_stopped(first_of(probed, woken), context.stopped)
             if probed.error is None:
                 return
@@ -169,66 +194,52 @@ class GenerationLoop:
         self._admit(reuses=in_chunks)
         self._update_running()
         running = list(self.slots.running.values())
-        budget = self._budget.tokens(any(each.is_ready and each.is_decoding for each in running))
-        step = scheduler.next_step(running, budget, sharing, in_chunks=in_chunks)
+        budget = self._budget.tokens()
+        step = scheduler.next_step(running, budget, sharing, in_chunks=in_chunks, idle_budget=MOST_TOKENS)
         scheduler.note_decoded(running, step.decoding)
         if step.decoding:
             await self._compute(context, step.decoding, 1)
         for stream, count in step.chunks:
             await self._compute(context, [stream], count)
-        if running and not (step.decoding or step.chunks) and not (self._waiting and self.slots.free):
+        if running and not (step.decoding or step.chunks) and not (self.waiting.count and self.slots.free):
             await unless_stopped(woken, context.stopped)
 
-    def _take_arrivals(self) -> None:
-        while self._arrivals:
-            self._waiting[self._arrivals[0]] = None
-            self._arrivals.popleft()
-
-    def _drop_stopped(self, streams: Iterable[StreamState]) -> None:
-        for stream in list(streams):
+    def _drop_stopped(self, *, running: bool) -> None:
+        """Those that wait, and with `running` those that have a slot too."""
+        while self._stopped:
+            if self.waiting.remove(stream := self._stopped.popleft()):
+                assert stream.stop_reason is not None
+                self._end(stream, stream.stop_reason)
+        for stream in list(self.slots.running.values()) if running else ():
             if stream.stop_reason is not None:
                 self._end(stream, stream.stop_reason)
 
-    def _drop_stopped_waiting(self) -> None:
-        # Thousands may wait, so they are looked at only when one has stopped.
-        look, self._has_stopped_streams = self._has_stopped_streams, False
-        self._take_arrivals()
-        self._drop_stopped(self._waiting if look else ())
-
-    async def _attend(self, run: Signal[Any]) -> None:
-        """Wait for `run`. Meanwhile, streams that have no slot end as soon as they are stopped."""
-        while not run.done:
+    async def _attend(self, signal: Signal[Any], *, is_run: bool = True) -> None:
+        """Wait for `signal`. Meanwhile, stopped streams end at once, unless a run may use their slots."""
+        while not signal.done:
             self._woken = woken = Signal[None]()
-            self._drop_stopped_waiting()
-            await first_of(run, woken)
+            self._drop_stopped(running=not is_run)
+            await first_of(signal, woken)
 
     def _admit(self, *, reuses: bool) -> None:
+        if not (self.waiting.count and self.slots.free):
+            return
         free = self.slots.free if reuses else dict.fromkeys(self.slots.free, ())
-        for stream, slot, reused in scheduler.admit(self._waiting, free) if free else ():
+        for stream, slot, reused in scheduler.admit(self.waiting.oldest(len(free)), free):
             self.slots.take(slot, stream)
-            del self._waiting[stream]
+            self.waiting.remove(stream)
             stream.cached = stream.reused = reused
             stream.admitted_at = perf_counter()
             self.counters.admitted(stream)
-            if self._encoder is not None and stream.encoder_inputs is not None:
-                options = Options(None, Priority(stream.priority), None)
-                stream.encoding = call = stream.variables.run(Call.bound, options, stream.encoder_inputs)
-                call.admitted = True
-                flow.submit(self._encoder, call)
-                call.when_done(self.wake)
 
     def _update_running(self) -> None:
-        for stream in list(self.slots.running.values()):
-            if (call := stream.encoding) is not None and call.done and (given := stream.encoder_inputs):
-                stream.encoding = stream.encoder_inputs = None
-                if isinstance(call.error, AionnError):
-                    self._end(stream, call.error)
-                    continue
-                stream.fell_back |= call.own_stats().fell_back
-                self._decoder.take_encoding(
-                    stream, next(iter(call.result().values())), given.inputs.get(MASKS[0])
-                )
+        running, encoder = self.slots.running.values(), self._encoder
+        for stream, error in encoder.collect(running, self._decoder) if encoder else ():
+            self._end(stream, error)
+        for stream in running:
             stream.update_readiness()
+        if encoder is not None:
+            encoder.start(running)
 
     async def _compute(self, context: StepContext, streams: Sequence[StreamState], count: int) -> None:
         """One run. If it fails, that is the end of the streams that are at fault, or else of all in it."""
@@ -250,16 +261,27 @@ class GenerationLoop:
             return
         error.__traceback__ = None
         context.raise_if_stopped()
-        if self._model.runtime.cpu.pool.stuck and self._decoder.layout.is_grouped:
-            # A run that was written off may yet write to the cache, so all start afresh with a new one.
-            self._decoder = self.slots.clear(self._decoder.layout)
-            streams = list(self.slots.running.values())
-        elif len(streams) > 1 and error.code in INPUT_FAULTS:
+        if len(streams) > 1 and error.code in INPUT_FAULTS:
             for stream in streams:
-                await self._compute(context, [stream], count)
+                if stream.is_decoding:  # Not if it has lost its cache meanwhile.
+                    await self._compute(context, [stream], count)
             return
+        runtime, owner = self._model.runtime, self._model.deployment.programs.history
+        stuck = [each for each in stuck_runs(runtime, runtime.cpu, owner) if each.since >= began]
+        if stuck and self._decoder.layout.is_grouped:
+            # A run that was written off may yet write to the cache, so the others prefill a new one.
+            self._decoder = self.slots.clear(self._decoder.layout)
         for stream in streams:
             self._end(stream, stream.stop_reason or error._again())
+        if stuck:
+            await self._rest(context, stuck[0])
+
+    async def _rest(self, context: StepContext, stuck: StuckJob) -> None:
+        """Until a stuck run returns or `rest_seconds` have passed, the CPU would refuse the next step."""
+        runtime, rested = self._model.runtime, first_of(stuck.returned, context.stopped)
+        timer = runtime.clock.call_at(stuck.since + runtime.rest_seconds, rested.settle)
+        await self._attend(rested, is_run=False)
+        runtime.clock.cancel(timer)
 
     async def _tokens(
         self, context: StepContext, streams: Sequence[StreamState], count: int
@@ -278,7 +300,7 @@ class GenerationLoop:
             pairs = zip(rows, decoder.absorb(rows, count, results), strict=True)
             return [(row, _choice(row, logits)) for row, logits in pairs if row.cached == len(row.tokens)]
 
-        rows, inputs = await context.offload(pool, prepare)
+        rows, inputs = await _to_the_end(context, pool, prepare)
         call = Call(options, inputs, Profile(), None)
         stats = call.own_stats()
         call.variables, call.admitted, stats.batch_size = rows[0].variables, True, len(rows)
@@ -290,7 +312,7 @@ class GenerationLoop:
         for row in rows:
             row.batch_size, row.precision = max(row.batch_size, len(rows)), stats.precision
             row.fell_back |= stats.fell_back
-        return await context.offload(pool, choose)
+        return await _to_the_end(context, pool, choose)
 
     def _take(self, stream: StreamState, token: int | AionnError) -> None:
         token = stream.stop_reason or token
@@ -318,17 +340,41 @@ class GenerationLoop:
             return
         if stream.timer is not None:
             self._model.runtime.clock.cancel(stream.timer)
-        if (encoding := stream.encoding) is not None:
-            encoding.cancel()
-        self._waiting.pop(stream, None)
-        self.slots.release(stream)
+        self.counters.ended(outcome)
+        self.waiting.remove(stream)
         if stream.encoded:
             self._decoder.forget(stream)
+        if self._encoder is not None:
+            self._encoder.forget(stream)
+        self.slots.release(stream)
         stream.encoding = stream.encoder_inputs = stream.timer = None
         stream.ended_at = perf_counter()
-        self.counters.ended(outcome)
         stream.ended.settle(*((outcome, None) if isinstance(outcome, str) else (None, outcome)))
         stream.readable.settle()
+
+
+class _OnClose(Program):
+    """Stands among a deployment's programs, to be told when they are freed."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+
+    def run(self, inputs: Mapping[str, Any], context: RunContext) -> Mapping[str, Any]:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        self._callback()
+
+
+async def _to_the_end(context: StepContext, pool: WorkerPool, function: Callable[[], T]) -> T:
+    """For work on slots and streams. It is waited for even if written off, or the next step would race it."""
+    job = context.offload(pool, function)
+    try:
+        return await job
+    except AionnError:
+        if (late := pool.stuck.get(job)) is not None:
+            await ended(late.returned)
+        raise
 
 
 def _choice(stream: StreamState, logits: Array) -> int | AionnError:

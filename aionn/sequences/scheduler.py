@@ -65,7 +65,8 @@ class Step(NamedTuple, Generic[E]):
     decoding: list[E]
 
 
-def _turn(entry: Entry) -> tuple[int, int]:
+def turn(entry: Entry) -> tuple[int, int]:
+    """The lowest goes first."""
     return entry.number - entry.priority * PRIORITY_PLACES, entry.number
 
 
@@ -75,7 +76,7 @@ def admit(waiting: Iterable[E], free: Mapping[int, Sequence[int]]) -> list[tuple
     `free` has the tokens that each free slot holds, the one that has been free longest first.
     """
     left, admitted = dict(free), []
-    for entry in heapq.nsmallest(len(free), waiting, key=_turn):
+    for entry in heapq.nsmallest(len(free), waiting, key=turn):
         # The last token is always computed, since its logits are not kept.
         shared = {slot: _common(held, entry.tokens[:-1]) for slot, held in left.items()}
         # A short match, such as a system prompt, is not worth the loss of another chat's history.
@@ -95,18 +96,26 @@ def _common(first: Sequence[int], second: Sequence[int]) -> int:
     return low
 
 
-def next_step(running: Collection[E], budget: int, sharing: Sharing, *, in_chunks: bool) -> Step[E]:
-    """`budget` is the most prompt tokens. Without `in_chunks` a prompt goes whole, even if longer."""
+def next_step(
+    running: Collection[E], budget: int, sharing: Sharing, *, in_chunks: bool, idle_budget: int = 0
+) -> Step[E]:
+    """`budget` is the most prompt tokens. Without `in_chunks` a prompt goes whole, even if longer.
+
+    A larger `idle_budget` counts while no stream waits for its next token.
+    """
     ready = [entry for entry in running if entry.is_ready]
+    decoding = [entry for entry in ready if entry.is_decoding]
+    room = budget if decoding else max(budget, idle_budget)
     chunks: list[tuple[E, int]] = []
-    for entry in sorted((entry for entry in ready if not entry.is_decoding), key=_turn):
+    for entry in sorted((entry for entry in ready if not entry.is_decoding), key=turn):
         left = len(entry.tokens) - entry.cached
-        count = min(left, budget) if in_chunks else left
-        if chunks and max(count, RUN_TOKENS) > budget:
+        count = min(left, room) if in_chunks else left
+        if chunks and max(count, RUN_TOKENS) > room:
             break
         chunks.append((entry, count))
-        budget -= max(count, RUN_TOKENS)
-    return Step(chunks, _group([entry for entry in ready if entry.is_decoding], sharing))
+        # If this chunk ends its prompt, the stream waits for its second token during those that follow.
+        room = min(room - max(count, RUN_TOKENS), budget)
+    return Step(chunks, _group(decoding, sharing))
 
 
 def _group(decoding: list[E], sharing: Sharing) -> list[E]:

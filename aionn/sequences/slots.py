@@ -1,7 +1,10 @@
-"""`Slots`: which stream has which slot of the KV cache, and which tokens the free ones still hold."""
+"""`Slots`: which stream has which slot of the KV cache. `Waiting`: the streams that have none yet."""
 
 from __future__ import annotations
 
+import itertools
+import threading
+from collections import OrderedDict
 from collections.abc import Sequence
 
 from aionn.sequences import scheduler
@@ -9,10 +12,44 @@ from aionn.sequences.cache import KVCache
 from aionn.sequences.decoder import Decoder
 from aionn.sequences.layout import Layout
 from aionn.sequences.stream import StreamState
+from aionn.types.codes import Priority
+
+
+class Waiting:
+    """A queue for each priority, so that thousands may wait at no cost to a step. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._queues: dict[int, OrderedDict[StreamState, None]] = {each: OrderedDict() for each in Priority}
+        self._numbers = itertools.count()
+        self._lock = threading.Lock()
+
+    def add(self, stream: StreamState) -> None:
+        with self._lock:
+            stream.number = next(self._numbers)
+            self._queues[stream.priority][stream] = None
+            self.count += 1
+
+    def remove(self, stream: StreamState) -> bool:
+        """False if it does not wait."""
+        with self._lock:
+            if waits := stream in (queue := self._queues[stream.priority]):
+                del queue[stream]
+                self.count -= 1
+        return waits
+
+    def oldest(self, count: int) -> list[StreamState]:
+        """Up to so many of each priority."""
+        with self._lock:
+            return [stream for queue in self._queues.values() for stream in itertools.islice(queue, count)]
 
 
 class Slots:
-    """`free` has the slot that has been free longest first. Each slot has room for `length` tokens."""
+    """Each slot has room for `length` tokens.
+
+    `free` has the tokens that each free slot still holds, the one that has been free longest first. Any
+    thread may read its length, which is right even while a stream moves. That of `running` is not.
+    """
 
     def __init__(self, count: int, length: int) -> None:
         self.count, self.length = count, length

@@ -31,7 +31,7 @@ class StreamState(Row):
     """The loop owns it. Other threads only take from `unread`, replace `readable`, and call `stop`.
 
     Attributes:
-        encoder_inputs: Until its encoder starts. `encoding` is that call, until its result is taken.
+        encoder_inputs: Until its encoder's result is taken. `encoding` is that call, once it has started.
         ended: Settles with the finish reason or an error, once the stream has no slot.
         on_stop: Tells the loop.
     """
@@ -40,7 +40,7 @@ class StreamState(Row):
     stop_tokens: frozenset[int]
     sampler: Sampler
     encoder_inputs: Bindings | None
-    on_stop: Callable[[], object]
+    on_stop: Callable[[StreamState], object]
     prompt_tokens: int
     encoding: Call | None = None
     timer: Timer | None = None
@@ -72,12 +72,12 @@ class StreamState(Row):
 
     def update_readiness(self) -> None:
         self.is_paused = len(self.unread) > (_MOST_UNREAD // 2 if self.is_paused else _MOST_UNREAD - 1)
-        self.is_ready = not self.is_paused and self.encoding is None
+        self.is_ready = not self.is_paused and self.encoder_inputs is None
 
     def stop(self, reason: AionnError) -> None:
         if self.stop_reason is None and not self.ended.done:
             self.stop_reason = reason
-            self.on_stop()
+            self.on_stop(self)
             self.readable.settle()
 
     def close(self) -> None:
@@ -107,7 +107,7 @@ def _close_dropped(state: StreamState) -> None:
         state.is_closed, state.stop_reason = True, WorkCancelledError("the stream was dropped")
         # On a new thread, because the collector may have interrupted code that holds one of our locks.
         with contextlib.suppress(RuntimeError):  # Then the loop notices when it next has work.
-            _thread.start_new_thread(state.on_stop, ())
+            _thread.start_new_thread(state.on_stop, (state,))
 
 
 class Stream:

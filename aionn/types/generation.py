@@ -41,7 +41,7 @@ class GeneratorStats:
     Attributes:
         waiting: Streams that wait for a slot, and `running` those that have one.
         completed: Streams that reached a stop token or a limit.
-        refusals: Streams that were turned away because too many waited.
+        refusals: Streams that were turned away because too many waited, or for too long.
         reused_tokens: Those of `prompt_tokens` that were in the cache already.
         tokens: Generated, by all streams.
         tokens_per_second: Of all streams together, over the time in which the generator had work.

@@ -2,11 +2,15 @@
 
 import itertools
 
+import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aionn.sequences import scheduler
+from aionn.sequences.cache import KVCache
+from aionn.sequences.layout import CacheTensor
 from aionn.sequences.scheduler import CATCH_UP, PRIORITY_PLACES, Entry, Sharing
+from aionn.sequences.slots import Slots
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=60)
 
@@ -92,6 +96,31 @@ def test_gathering_makes_neighbours_with_the_fewest_moves(slots):
     assert after == list(range(after[0], after[0] + len(slots)))
     assert 0 <= after[0] <= after[-1] <= 15
     assert len(moves) == min(len(slots - set(range(at, at + len(slots)))) for at in range(16))
+
+
+@SEEDED
+@given(st.randoms(use_true_random=True), st.integers(1, 8))
+def test_no_slot_is_shared_or_lost_and_each_keeps_its_tokens(rng, count):
+    slots, streams = Slots(count, 6), []
+    cache = KVCache([CacheTensor("past", "present", 1, 1, np.dtype(np.int64))], count, 6)
+    content = cache.views(0, count)["past"][:, 0, :, 0]
+    for _ in range(200):
+        move = rng.choice(["take", "release", "gather"])
+        if move == "take" and slots.free:
+            streams.append(stream := Entry(tokens=rng.sample(range(1, 1000), 6), cached=rng.randint(0, 6)))
+            slots.take(rng.choice(list(slots.free)), stream)
+            content[stream.slot] = stream.tokens
+        elif move == "release" and streams:
+            slots.release(streams.pop(rng.randrange(len(streams))))
+        elif move == "gather" and streams:
+            slots.gather(some := rng.sample(streams, rng.randint(1, len(streams))), cache)
+            assert np.ptp([stream.slot for stream in some]) == len(some) - 1
+        assert sorted([*slots.free, *(stream.slot for stream in streams)]) == list(range(count))
+        assert slots.running == {stream.slot: stream for stream in streams}
+        for slot, tokens in (
+            slots.free | {each.slot: each.tokens[: each.cached] for each in streams}
+        ).items():
+            assert content[slot, : len(tokens)].tolist() == list(tokens)
 
 
 def test_a_short_match_does_not_take_another_chats_slot():

@@ -2,17 +2,23 @@
 
 import asyncio
 import collections
+import contextlib
 import gc
 import json
+import threading
 
 import numpy as np
 import onnx
 import psutil
 import pytest
 import trio
+from structlog.testing import capture_logs
 
 import aionn
 from aionn import Priority, ResultCode
+from aionn.devices import ort_values
+from aionn.sequences.decoder import Decoder
+from aionn.sequences.stream import StreamState
 from aionn.testing import FakeDevice
 from tests.batching.support import occupied
 from tests.sequences.support import END, VOCABULARY, decoder, drain, greedy, open_session
@@ -43,9 +49,9 @@ async def test_each_end_has_its_reason(engine, folder):
     )
     last = next(at for at, token in enumerate(expected) if at > 1 and token not in expected[:at])
     for options, tokens, reason in [
-        ({"max_tokens": 3}, expected[:3], "max_tokens"),
+        ({"max_tokens": 3, "stop": None, "suppress": None}, expected[:3], "max_tokens"),
         ({"max_tokens": 99}, expected, "max_length"),
-        ({"max_tokens": 99, "stop": [expected[last]]}, expected[:last], "stop"),
+        ({"max_tokens": 99, "stop": {expected[last]}}, expected[:last], "stop"),
         ({"max_tokens": 99, "suppress": range(END)}, [], "stop"),
     ]:
         stream = lm.generate(np.array(PROMPT), **options)
@@ -63,6 +69,12 @@ async def test_each_end_has_its_reason(engine, folder):
         ([], {}, "empty"),
         ([[1, 2], [3, 4]], {}, "flat list"),
         ([1.5], {}, "flat list"),
+        (None, {}, "flat list"),
+        ({3, 1}, {}, "flat list"),
+        ({1: 2}, {}, "flat list"),
+        (bytearray(b"\1"), {}, "with a tokenizer"),
+        ([1], {"stop": [[1, 2]]}, "flat list"),
+        ([1], {"suppress": {1: -100}}, "flat list"),
         ([VOCABULARY], {}, "are 0 to 63"),
         ([-1], {}, "are 0 to 63"),
         ([1] * 2048, {}, "has room for 2,048"),
@@ -136,6 +148,46 @@ async def test_a_long_prompt_goes_in_chunks_between_the_steps_of_others(engine, 
     assert lm.name in (tmp_path / "trace.json").read_text()
 
 
+async def test_after_its_first_token_a_stream_waits_for_no_long_chunk(engine, lm, monkeypatch):
+    runs, inputs = [], Decoder.inputs
+
+    def noted(decoder, rows, count, **options):
+        runs.append((rows[0].prompt_tokens, count))
+        return inputs(decoder, rows, count, **options)
+
+    monkeypatch.setattr(Decoder, "inputs", noted)
+    async with occupied(engine):
+        streams = [lm.generate([1] * length, max_tokens=2) for length in (300, 1000)]
+    await asyncio.gather(*map(drain, streams))
+    between = runs[runs.index((300, 44)) + 1 : runs.index((300, 1))]
+    assert sum(count for _, count in between) <= 16
+
+
+async def test_a_decoder_that_branches_on_the_length_is_neither_padded_nor_chunked(engine, tmp_path):
+    folder, long = decoder(tmp_path, "switching", limit=[300]), [at % 60 for at in range(400)]
+    lm = await engine.load_generator(folder)
+    streams = [lm.generate(prompt, max_tokens=40) for prompt in (long, PROMPT)]
+    assert [await drain(each) for each in streams] == [greedy(folder, each, 40) for each in (long, PROMPT)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "found"),
+    [
+        ("merged", {}, ("any", True)),
+        ("grouped", {"rope_scaling": {"rope_type": "yarn"}}, ("any", True)),
+        ("grouped", {"rope_scaling": {"type": "longrope"}}, ("equal_lengths", False)),
+        ("appending", {"rope_parameters": {"full": {"rope_type": "dynamic"}}}, ("equal_lengths", False)),
+    ],
+)
+async def test_what_a_decoder_allows_is_logged_once(engine, tmp_path, kind, config, found):
+    with capture_logs() as logs:
+        lm = await engine.load_generator(decoder(tmp_path, kind, config=config))
+        await drain(lm.generate(PROMPT, max_tokens=1))
+        await lm.aclose()
+    (event,) = [each for each in logs if each["event"] == "generator.loaded"]
+    assert (event["model"], event["shares_steps"], event["chunks_prompts"]) == (lm.name, *found)
+
+
 async def test_a_slow_reader_pauses_only_its_own_stream(engine, either_folder):
     lm = await engine.load_generator(either_folder)
     before, slow, after = (lm.generate([at], max_tokens=300) for at in (1, 2, 3))
@@ -172,15 +224,81 @@ async def test_streams_that_are_cancelled_closed_or_dropped_leave_nothing_behind
             await asyncio.gather(*(way() for way in (cancelled, closed, dropped, at_once) * 5))
         await until(lambda: lm.stats().free_slots == 16 and not lm.stats().waiting)
         gc.collect()
-        return psutil.Process().memory_info().rss, len(gc.get_objects())
+        return psutil.Process().memory_info().rss
 
-    (early, objects), (late, more_objects) = await memory_after(200), await memory_after(1000)
+    await memory_after(200)
+    # A list of all objects takes megabytes, so none is made between the two readings of memory.
+    objects, early = len(gc.get_objects()), await memory_after(0)
+    late, more_objects = await memory_after(1000), len(gc.get_objects())
     assert late - early < 4 << 20
     assert more_objects - objects < 300
     assert (lm.stats().cancelled, engine.in_flight) == (1200, 0)
     steps = engine.stats().models[lm.name].completed
     assert await drain(lm.generate([3], max_tokens=5)) == greedy(folder, [3], 5)
     assert engine.stats().models[lm.name].completed == steps + 5
+
+
+async def test_the_cost_of_cancelling_a_stream_does_not_grow_with_the_queue(engine, folder, monkeypatch):
+    lm, reads = await engine.load_generator(folder, max_streams=1), collections.Counter()
+
+    def counted(state, name):
+        reads[count] += 1
+        return object.__getattribute__(state, name)
+
+    for count in (50, 500):
+        streams = [lm.generate(PROMPT, max_tokens=2000) for _ in range(count)]
+        await until(lambda: streams[0].report.tokens == 64)  # noqa: B023 (it is awaited here)
+        with monkeypatch.context() as patch:
+            patch.setattr(StreamState, "__getattribute__", counted, raising=False)
+            async with occupied(engine):
+                for stream in streams:
+                    await stream.aclose()
+    assert reads[500] / 500 < 2 * reads[50] / 50
+
+
+@contextlib.asynccontextmanager
+async def stuck_step(lm, monkeypatch):
+    """One step of `lm` is written off. When it is let go, it spoils the cache that it was given."""
+    entered, released, run_in_place = threading.Event(), threading.Event(), ort_values._run_in_place
+
+    def hang_once(session, names, feeds, options):
+        if not entered.is_set():
+            entered.set()
+            released.wait(20)
+            feeds["past_key"].base[...] = np.nan
+        return run_in_place(session, names, feeds, options)
+
+    monkeypatch.setattr(ort_values, "_run_in_place", hang_once)
+    try:
+        async with lm.generate([1], max_tokens=1):
+            await until(entered.is_set)
+        yield released
+    finally:
+        released.set()
+
+
+async def test_another_models_stuck_run_ends_no_stream(folder, monkeypatch):
+    async with aionn.Engine(stuck_seconds=0.05) as engine:
+        lm, other = [await engine.load_generator(folder) for _ in range(2)]
+        paused = lm.generate(PROMPT, max_tokens=100)
+        await until(lambda: paused.report.tokens == 64)
+        async with stuck_step(other, monkeypatch):
+            async with occupied(engine):
+                await lm.generate([1], max_tokens=1).aclose()
+            assert await drain(paused) == greedy(folder, PROMPT, 100)
+
+
+@pytest.mark.parametrize(("rest_seconds", "returns"), [(0.05, False), (600, True)])
+async def test_streams_outlive_a_step_that_is_written_off(folder, monkeypatch, rest_seconds, returns):
+    async with aionn.Engine(stuck_seconds=0.05, rest_seconds=rest_seconds) as engine:
+        lm = await engine.load_generator(folder)
+        paused = lm.generate(PROMPT, max_tokens=100)
+        await until(lambda: paused.report.tokens == 64)
+        async with stuck_step(lm, monkeypatch) as released:
+            early = [await anext(paused) for _ in range(64)]
+            if returns:
+                released.set()
+            assert early + await drain(paused) == greedy(folder, PROMPT, 100)
 
 
 async def test_a_stream_that_was_cancelled_never_looks_complete(engine, lm):
@@ -204,6 +322,21 @@ async def test_overload_refuses_new_streams_and_finishes_those_that_began(folder
         assert await drain(first) == greedy(folder, PROMPT, 100)
         await asyncio.gather(drain(low), drain(high))
         assert high.report.queued_time < low.report.queued_time
+
+
+async def test_a_stream_is_refused_while_one_before_it_has_waited_too_long(folder):
+    async with aionn.Engine(max_queue_seconds=0.05) as engine:
+        lm = await engine.load_generator(folder, max_streams=1)
+        first = lm.generate(PROMPT, max_tokens=100)
+        await until(lambda: first.report.tokens == 64)
+        second = lm.generate([1], max_tokens=2)
+        await until(lambda: second.report.queued_time > 0.05)
+        for priority in (Priority.LOW, Priority.MEDIUM):
+            with fails("RESOURCE_EXHAUSTED_TRANSIENT", match="max_queue_seconds"):
+                lm.generate([1], max_tokens=2, priority=priority)
+        urgent = lm.generate([1], max_tokens=2, priority=Priority.HIGH)
+        assert [len(await drain(each)) for each in (first, second, urgent)] == [100, 2, 2]
+        assert (len(await drain(lm.generate([1], max_tokens=2))), lm.stats().refusals) == (2, 2)
 
 
 async def test_a_timeout_bounds_only_the_wait_for_the_first_token(engine, folder):
@@ -292,6 +425,23 @@ async def test_a_lazy_generator_loads_for_its_streams_and_is_unloaded_between_th
             assert await drain(lm.generate(PROMPT, max_tokens=5)) == greedy(folder, PROMPT, 5)
 
 
+async def test_unloading_drops_the_cache(folder):
+    async with aionn.Engine(keep_alive=0) as engine:
+        lm = await engine.load_generator(folder)
+        for _ in range(3):
+            stream = lm.generate(PROMPT, max_tokens=5)
+            assert (await drain(stream), stream.report.reused_tokens) == (greedy(folder, PROMPT, 5), 0)
+            await until(lambda: not lm.model.loaded)
+
+
+@pytest.mark.parametrize("batch", [False, True])
+async def test_a_generator_shows_its_decoder(engine, folder, batch):
+    lm = await engine.load_generator(folder, batch=batch)
+    await drain(lm.generate(PROMPT, max_tokens=3))
+    assert isinstance(lm.model, aionn.CompiledModel)
+    assert (lm.model.stats().completed, lm.has_encoder) == (3, False)
+
+
 async def test_the_cache_counts_toward_the_memory_limit(folder):
     async with aionn.Engine(memory_limit=8 << 20) as engine:
         assert (await engine.load_generator(folder)).max_length == 512
@@ -350,6 +500,9 @@ async def test_another_model_gets_an_error_that_says_what_is_missing(engine, fol
         ({"max_length": 5000}, "made for 2,048"),
         ({"max_streams": 0}, "max_streams"),
         ({"outputs": ["a"]}, "no outputs"),
+        ({"samples": np.ones(3)}, "no samples"),
+        ({"state": True}, "no state"),
+        ({"batch": aionn.Batching()}, "no batch"),
     ],
 )
 async def test_wrong_options_are_refused(engine, folder, options, cause):
