@@ -31,9 +31,9 @@ STAMP = VENV / "aionn-installed-v1"
 
 # Each command's extras, and its arguments to the environment's Python.
 COMMANDS = {
-    "search": (["examples"], [ROOT / "examples" / "semantic_search.py"]),
+    "search": (["text"], [ROOT / "examples" / "semantic_search.py"]),
     "speak": (["examples"], [ROOT / "examples" / "speak.py"]),
-    "aionn": (["hub", "serve"], ["-m", "aionn"]),
+    "aionn": (["grpc", "text"], ["-m", "aionn"]),
     "test": (["test"], ["-m", "pytest"]),
     "zoo": (["test"], ["-m", "tests.zoo"]),
 }

@@ -8,23 +8,16 @@ import asyncio
 import sys
 from pathlib import Path
 
-from tokenizers import Tokenizer
-
 import aionn
+from aionn.text import Chat
 
 
 async def main(folder: Path, question: str, precision: str | None) -> None:
-    lm = await aionn.load_generator(folder, precision=precision)
-    tokenizer = await asyncio.to_thread(lambda: Tokenizer.from_file(str(folder / "tokenizer.json")).compile())
-    prompt = tokenizer.encode(f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n").ids
-    stream, tokens, shown = lm.generate(list(prompt), max_tokens=200), [], 0
-    async for token in stream:
-        tokens.append(token)
-        # A character may take several tokens.
-        text = tokenizer.decode(tokens).rstrip("\N{REPLACEMENT CHARACTER}")
-        print(text[shown:], end="", flush=True)
-        shown = len(text)
-    print(f"\n[{stream.report.tokens} tokens, {stream.report.tokens_per_second or 0:.0f} a second]")
+    async with await Chat.load(folder, precision=precision) as chat:
+        stream = chat.stream(question, max_tokens=200)
+        async for text in stream:
+            print(text, end="", flush=True)
+    print(f"\n[{stream.tokens} tokens, {stream.report.tokens_per_second or 0:.0f} a second]")
 
 
 if __name__ == "__main__":

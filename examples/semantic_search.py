@@ -6,12 +6,9 @@ python examples/semantic_search.py "my card was charged twice"
 import argparse
 import asyncio
 import sys
-from pathlib import Path
-
-import numpy as np
-from tokenizers import CompiledTokenizer, Tokenizer
 
 import aionn
+from aionn.text import Embedder
 
 HUB_FOLDER = "hf://Xenova/all-MiniLM-L6-v2"
 ARTICLES = [
@@ -28,31 +25,11 @@ ARTICLES = [
 ]
 
 
-async def locate(folder: str, name: str) -> Path:
-    return await aionn.download(f"{folder}/{name}") if folder.startswith("hf://") else Path(folder, name)
-
-
-async def embed(model: aionn.CompiledModel, tokenizer: CompiledTokenizer, text: str) -> np.ndarray:
-    """The mean of the text's token vectors, scaled to length 1."""
-    tokens = tokenizer.encode(text, padding=None)
-    outputs = await model(
-        input_ids=[tokens.ids], attention_mask=[tokens.attention_mask], token_type_ids=[tokens.type_ids]
-    )
-    vector = outputs["last_hidden_state"][0].mean(axis=0)
-    return vector / np.linalg.norm(vector)
-
-
 async def search(query: str, folder: str) -> list[tuple[float, str]]:
     """Every article with its similarity to `query`, best first."""
-    model = await aionn.load(await locate(folder, "onnx/model.onnx"))
-    vocabulary = await locate(folder, "tokenizer.json")
-    tokenizer = await asyncio.to_thread(lambda: Tokenizer.from_str(vocabulary.read_text("utf-8")).compile())
-
-    # One call a text, all at once: the engine spreads them over the cores.
-    question, *articles = await asyncio.gather(
-        *(embed(model, tokenizer, text) for text in [query, *ARTICLES])
-    )
-    return sorted(zip((np.stack(articles) @ question).tolist(), ARTICLES, strict=True), reverse=True)
+    async with await Embedder.load(folder, truncate=True) as embedder:
+        vectors = await embedder.embed([query, *ARTICLES])
+    return sorted(zip((vectors[1:] @ vectors[0]).tolist(), ARTICLES, strict=True), reverse=True)
 
 
 def main() -> None:
@@ -62,7 +39,7 @@ def main() -> None:
         "--model",
         default=HUB_FOLDER,
         metavar="FOLDER",
-        help="holds onnx/model.onnx and tokenizer.json (default: %(default)s, a 90 MB download)",
+        help="an embedding model (default: %(default)s, a 90 MB download)",
     )
     arguments = parser.parse_args()
     query = " ".join(arguments.query)

@@ -18,7 +18,7 @@ from tests.zoo import catalogue, store
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
-PUBLIC_MODULES = ["aionn", "aionn.backend", "aionn.devices", "aionn.serve", "aionn.testing"]
+PUBLIC_MODULES = ["aionn", "aionn.backend", "aionn.devices", "aionn.serve", "aionn.testing", "aionn.text"]
 MOST_BLOCKS_NOT_RUN = 5
 
 

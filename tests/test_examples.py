@@ -35,7 +35,7 @@ def test_search_finds_an_article_that_shares_no_word_with_the_query():
 
 async def copy_minilm(folder):
     (folder / "onnx").mkdir()
-    for name in ("onnx/model.onnx", "tokenizer.json"):
+    for name in ("onnx/model.onnx", "tokenizer.json", "config.json"):
         shutil.copyfile(await aionn.download(f"hf://Xenova/all-MiniLM-L6-v2/{name}"), folder / name)
 
 

@@ -45,14 +45,14 @@ def _parse_fills(arguments: Sequence[str]) -> dict[str, Any]:
     return fills
 
 
-def _parse_columns(arguments: Sequence[str]) -> dict[str, Sequence[str]]:
-    columns: dict[str, Sequence[str]] = {}
-    for argument in arguments:
-        name, equals, names = argument.partition("=")
-        if not equals or name in columns:
-            raise aionn.BadDataError(f"--columns wants MODEL=A,B,C, once for each model, got {argument!r}")
-        columns[name] = parse_columns(names) or ()
-    return columns
+def _by_model(flag: str, arguments: Sequence[str] | None) -> dict[str, str]:
+    values: dict[str, str] = {}
+    for argument in arguments or ():
+        name, equals, value = argument.partition("=")
+        if not equals or name in values:
+            raise aionn.BadDataError(f"{flag} wants MODEL=VALUE, once for each model, got {argument!r}")
+        values[name] = value
+    return values
 
 
 def _lacking(package: str | None, extra: str) -> aionn.AionnError:
@@ -95,6 +95,15 @@ def serve(
             metavar="MODEL=A,B,...", help="The columns of its matrix input, for records. Repeatable."
         ),
     ] = None,
+    base: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="MODEL=REPO", help="What an embedder was exported from, for its pooling. Repeatable."
+        ),
+    ] = None,
+    truncate: Annotated[
+        bool, typer.Option("--truncate", help="Cut a text that is over its model's limit.")
+    ] = False,
     timeout: Timeout = None,
     max_queue: Annotated[
         float,
@@ -132,7 +141,7 @@ def serve(
     ] = 30,
     access_log: Annotated[bool, typer.Option("--access-log", help="Log each request.")] = False,
 ) -> None:
-    """Serve models with the Open Inference Protocol v2. Set AIONN_TOKEN to require a token."""
+    """Serve models to clients of Triton, KServe and OpenAI. Set AIONN_TOKEN to require a token."""
     try:
         from aionn.cli.server import process
         from aionn.cli.server.ports import Ports
@@ -173,7 +182,11 @@ def serve(
             isolate=isolate,
             batching=batching,
             lazy=lazy,
-            columns=_parse_columns(columns or ()),
+            columns={
+                name: parse_columns(text) or () for name, text in _by_model("--columns", columns).items()
+            },
+            bases=_by_model("--base", base),
+            truncate=truncate,
             session=session_arguments(output, session_option, op_library, precision, max_error)
             | {"cache_dir": cache_dir},
             allows_sequences=workers == 1,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import functools
 import logging
@@ -123,12 +124,25 @@ def _download(address: _Address, meter: _Meter) -> Path:
     except Exception as error:
         if meter.stopped_by is None:
             kind, reason = _explain(error, address, hub)
+            if kind is OpFailedError and _is_known_to_be_absent(address, hub):
+                kind, reason = (
+                    BadDataError,
+                    f"the repository had no file {address.path!r} when it was cached.",
+                )
             raise kind(f"Cannot fetch {address}: {reason}") from error
     finally:
         _this_thread.is_downloading = False
     if meter.stopped_by is not None:
         raise meter.stopped_by
     return Path(path)
+
+
+def _is_known_to_be_absent(address: _Address, hub: Any) -> bool:
+    """So that a model whose settings are optional files still loads from the cache without a network."""
+    options = {"revision": address.revision, "repo_type": address.kind}
+    with contextlib.suppress(OSError, ValueError):
+        return hub.try_to_load_from_cache(address.repo, address.path, **options) is hub._CACHED_NO_EXIST
+    return False
 
 
 def _explain(error: Exception, address: _Address, hub: Any) -> tuple[type[AionnError], str]:

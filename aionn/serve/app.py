@@ -7,14 +7,15 @@ from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
-from aionn import BadDataError, CompiledModel
+from aionn import BadDataError
 from aionn.serve.core.failures import quoted
 from aionn.serve.core.limits import Limits
-from aionn.serve.core.served import Served, probe
+from aionn.serve.core.served import Servable, Served, probe
 from aionn.serve.core.server import Manager, Server
 from aionn.serve.http.front import HttpFront
 from aionn.serve.http.messages import HttpRequest, Reply, Route, json_reply
 from aionn.serve.http.openapi import describe_api
+from aionn.serve.openai.routes import OpenAi
 from aionn.serve.v2.routes import V2
 
 _DEFAULT_LIMITS = Limits()
@@ -27,6 +28,7 @@ class App:
         self._server = server
         self._routes = [
             *V2(server).routes(),
+            *OpenAi(server).routes(),
             Route(("GET", "HEAD"), "/metrics", self._metrics, "Metrics for Prometheus.", str),
             Route(("GET", "HEAD"), "/openapi.json", self._openapi, "This description.", dict[str, Any]),
         ]
@@ -44,7 +46,7 @@ class App:
         else:
             await send({"type": "websocket.close"})
 
-    async def replace(self, name: str, model: CompiledModel, *, version: int = 1) -> CompiledModel | None:
+    async def replace(self, name: str, model: Servable, *, version: int = 1) -> Servable | None:
         """Warm `model` up, and serve it under this name and version from then on.
 
         Returns the model that was there, if any, once its last request has ended: it can be closed.
@@ -53,7 +55,7 @@ class App:
         await served.warm_up()
         return await _drained(self._server.catalogue.put(served))
 
-    async def remove(self, name: str, *, version: int = 1) -> CompiledModel | None:
+    async def remove(self, name: str, *, version: int = 1) -> Servable | None:
         """Stop serving this version. Returns its model, if any, once its last request has ended."""
         return await _drained(self._server.catalogue.pop(name, version))
 
@@ -65,15 +67,15 @@ class App:
         return json_reply(describe_api(self._routes, http.root_path, is_guarded=self._server.is_guarded))
 
 
-async def _drained(served: Served | None) -> CompiledModel | None:
+async def _drained(served: Served | None) -> Servable | None:
     if served is None:
         return None
     await served.drain()
-    return served.model
+    return served.given
 
 
 def create_app(
-    models: Mapping[Any, CompiledModel],
+    models: Mapping[Any, Servable],
     *,
     token: str | None = None,
     limits: Limits = _DEFAULT_LIMITS,
@@ -82,10 +84,11 @@ def create_app(
     unload: Manager | None = None,
     access_log: bool = False,
 ) -> App:
-    """An ASGI app that speaks the Open Inference Protocol v2. It can be mounted in another.
+    """An ASGI app that speaks the Open Inference Protocol v2, and OpenAI's. It can be mounted in another.
 
     Args:
-        models: By name, which is version 1, or by `(name, version)`.
+        models: By name, which is version 1, or by `(name, version)`. Each is from `aionn.load`, or is
+            an `Embedder`, a `Reranker` or a `Chat`.
         token: A bearer token that every route needs, except the server's liveness and readiness.
         timeout: The deadline of each request, in seconds. A request may ask for an earlier one.
         reload: Awaited with the name in a request to the repository's load route. That name is the

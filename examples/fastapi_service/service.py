@@ -2,23 +2,21 @@
 
 In this folder:
 
-pip install "../..[hub,serve]" fastapi tokenizers
+pip install "../..[serve,text]" fastapi uvicorn
 uvicorn service:app
 curl localhost:8000/embed -H 'Content-Type: application/json' -d '{"texts": ["Good morning"]}'
 """
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Annotated
 
-import numpy as np
 from fastapi import FastAPI, Request
 from pydantic import BaseModel, Field
-from tokenizers import CompiledTokenizer, Tokenizer
 
 import aionn
 from aionn.serve import error_response, while_connected
+from aionn.text import Embedder
 
 HUB_FOLDER = "hf://Xenova/all-MiniLM-L6-v2"
 TIMEOUT_SECONDS = 10
@@ -34,14 +32,10 @@ class Embeddings(BaseModel):
 
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-    # Beyond `max_pending` waiting texts, a request gets a 429 with Retry-After.
+    # Beyond `max_pending` waiting calls, a request gets a 429 with Retry-After.
     async with aionn.Engine(max_pending=1024) as engine:
-        vocabulary = await aionn.download(f"{HUB_FOLDER}/tokenizer.json")
-        app.state.tokenizer = await asyncio.to_thread(
-            lambda: Tokenizer.from_str(vocabulary.read_text("utf-8")).compile()
-        )
-        app.state.model = await engine.load(f"{HUB_FOLDER}/onnx/model.onnx", batch=True)
-        await app.state.model.warm_up()
+        app.state.embedder = await Embedder.load(HUB_FOLDER, engine=engine, truncate=True)
+        await app.state.embedder.model.warm_up()
         yield
 
 
@@ -54,28 +48,14 @@ app = FastAPI(
 )
 
 
-def tokenize(tokenizer: CompiledTokenizer, text: str) -> dict[str, np.ndarray]:
-    ids = np.array([tokenizer.encode(text, padding=None).ids], np.int64)
-    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-
-
-async def embed_all(model: aionn.CompiledModel, tokenizer: CompiledTokenizer, texts: list[str]) -> Embeddings:
-    """For each text, the mean of its token vectors, scaled to length 1."""
-    inputs = await asyncio.to_thread(lambda: [tokenize(tokenizer, text) for text in texts])
-    vectors = [
-        outputs["last_hidden_state"][0].mean(axis=0)
-        async for outputs in model.map(inputs, timeout=TIMEOUT_SECONDS)
-    ]
-    return Embeddings(embeddings=[(vector / np.linalg.norm(vector)).tolist() for vector in vectors])
-
-
 @app.post("/embed")
 async def embed(body: Texts, request: Request) -> Embeddings:
-    return await while_connected(request, embed_all(app.state.model, app.state.tokenizer, body.texts))
+    vectors = await while_connected(request, app.state.embedder.embed(body.texts, timeout=TIMEOUT_SECONDS))
+    return Embeddings(embeddings=vectors.tolist())
 
 
 @app.get("/ready")
 async def ready() -> bool:
-    if not app.state.model.alive:
+    if not app.state.embedder.model.alive:
         raise aionn.BadStateError("the model is closed")
     return True

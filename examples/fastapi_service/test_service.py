@@ -50,7 +50,7 @@ async def test_a_missed_deadline_is_a_504_and_the_service_goes_on(client, monkey
 
 
 async def test_a_client_that_leaves_cancels_its_work(client):
-    model, sent = service.app.state.model, []
+    model, sent = service.app.state.embedder.model, []
     body = service.Texts(texts=["word " * 120] * 64).model_dump_json().encode()
     messages = [{"type": "http.request", "body": body}]
     before = model.stats().completed
@@ -69,4 +69,4 @@ async def test_a_client_that_leaves_cancels_its_work(client):
     scope = {"type": "http", "method": "POST", "path": "/embed", "query_string": b"", "headers": headers}
     await service.app(scope, receive, send)
     assert sent[0]["status"] == 499
-    assert model.stats().completed - before < 64
+    assert model.stats().completed - before < 16

@@ -38,8 +38,9 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(404 if problem else 200)
         if problem:
             self.send_header("X-Error-Code", problem)
-        else:
+        if problem in (False, "EntryNotFound"):
             self.send_header("X-Repo-Commit", COMMIT)
+        if not problem:
             self.send_header("ETag", hashlib.sha256(content).hexdigest())
         self.send_header("X-HF-Warning", "Log in for faster downloads")
         self.send_header("Content-Length", str(len(content)))
@@ -243,3 +244,14 @@ def test_without_the_extra_the_error_names_the_command():
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "pip install 'aionn[hub]'" in result.stderr
+
+
+async def test_a_file_that_was_absent_is_still_absent_without_a_network(monkeypatch):
+    await aionn.download("hf://me/repo/onnx/w.bin")
+    with fails("BAD_DATA"):
+        await aionn.download("hf://me/repo/modules.json")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with fails("BAD_DATA", match="had no file"):
+        await aionn.download("hf://me/repo/modules.json")
+    with fails("OP_FAILED", match="HF_HUB_OFFLINE"):
+        await aionn.download("hf://me/repo/never-asked.json")

@@ -200,6 +200,8 @@ async def test_the_description_is_valid_and_each_of_its_routes_answers(model):
     assert "//" not in json.dumps(description)
     await client.post(INFER, json=x_is(1))
     for path, item in description["paths"].items():
+        if path.startswith("/v1/") and path != "/v1/models":  # Those need a model of text.
+            continue
         method = "get" if "get" in item else "post"
         body = {"infer": x_is(1), "predict": {"records": [{"x": 1}]}}.get(path.rpartition("/")[2])
         response = await client.request(method, path.format(name="m", version=1), json=body)

@@ -46,7 +46,9 @@ async def test_pipelined_requests_are_read_only_as_they_are_answered(server):
     memory = psutil.Process(server.process.pid).memory_info
     before, many = memory().rss, raw_post(INFER, x_is(1)) * 1000
     with server.connect() as greedy:
-        greedy.sendall(raw_post("/v2/models/counter/infer", count_to(2**62) | {"parameters": {"timeout": 3e6}}))
+        greedy.sendall(
+            raw_post("/v2/models/counter/infer", count_to(2**62) | {"parameters": {"timeout": 3e6}})
+        )
         greedy.settimeout(0.3)
         with pytest.raises(TimeoutError):  # noqa: PT012 (it is full after some of them)
             for _ in range(500):

@@ -13,6 +13,8 @@ from aionn.graph import weight_files_of
 from aionn.serve.core.config import MODEL_FILE, NO_CONFIG, ModelConfig
 from aionn.serve.core.pbtxt import CONFIG_FILE, read_config
 
+_TEXT_SUFFIXES = (".jinja", ".json", ".md", ".onnx", ".safetensors")
+
 
 @dataclass(frozen=True)
 class Found:
@@ -21,6 +23,7 @@ class Found:
     Attributes:
         place: Its file or folder, for messages.
         shared: The files that count for every version, beside that version's own.
+        is_text: Its source is a folder or a repository with a tokenizer, not a file.
     """
 
     place: str
@@ -28,6 +31,7 @@ class Found:
     config: ModelConfig = NO_CONFIG
     shared: tuple[Path, ...] = ()
     problem: str | None = None
+    is_text: bool = False
 
 
 def find_models(arguments: Sequence[str]) -> dict[str, list[Found]]:
@@ -45,10 +49,15 @@ def find_models(arguments: Sequence[str]) -> dict[str, list[Found]]:
     return models
 
 
-def fingerprint(file: Path, shared: Sequence[Path]) -> object:
-    """Something that changes whenever one of a model's files does."""
+def fingerprint(model: Path | None, others: Sequence[Path]) -> object:
+    """Something that changes whenever one of these files does, or the weights of one."""
     try:
-        files = [file, *shared, *(file.parent / location for location in weight_files_of(file))]
+        models = [model] if model else [file for file in others if file.suffix == ".onnx"]
+        files = [
+            *models,
+            *others,
+            *(each.parent / place for each in models for place in weight_files_of(each)),
+        ]
         return [(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, files)]
     except (OSError, AionnError):  # Loading it will say why.
         return object()
@@ -60,7 +69,12 @@ def _expand(argument: str) -> list[tuple[str, Found]]:
         name, source = "", argument
     if source.startswith("hf://"):
         parts = PurePosixPath(source.removeprefix("hf://")).parts
-        return [(name or "".join(parts[1:2]).partition("@")[0], Found(source, {1: source}))]
+        return [
+            (
+                name or "".join(parts[1:2]).partition("@")[0],
+                Found(source, {1: source}, is_text=len(parts) == 2),
+            )
+        ]
     path = Path(source)
     if not path.is_dir():
         return [(name or path.stem, Found(source, {1: source}))]
@@ -105,6 +119,8 @@ def _read_folder(folder: Path) -> Found | None:
         int(path.name): _model_in(path, config) for path in sorted(folder.iterdir()) if _is_version(path)
     }
     if not any(map(os.path.lexists, versions.values())):
+        if not has_config and (text := _read_text_folder(folder)) is not None:
+            return text
         if (own := _model_in(folder, config)).is_file():
             versions = {1: own}
         elif not has_config:
@@ -113,6 +129,14 @@ def _read_folder(folder: Path) -> Found | None:
     sources = {version: str(versions.get(version, folder / str(version) / config.file)) for version in chosen}
     problem = None if sources else f"{folder} has no version to serve, such as 1/{config.file}"
     return Found(str(folder), sources, config, tuple(shared), problem)
+
+
+def _read_text_folder(folder: Path) -> Found | None:
+    has_others = not (folder / MODEL_FILE).exists() and any(folder.glob("*.onnx"))
+    if has_others or not (folder / "tokenizer.json").is_file():
+        return None
+    files = (path for path in sorted(folder.rglob("*")) if path.suffix in _TEXT_SUFFIXES and path.is_file())
+    return Found(str(folder), {1: str(folder)}, shared=tuple(files), is_text=True)
 
 
 def _is_version(path: Path) -> bool:

@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 from aionn import Usage
 from aionn.serve.core.admission import Load
 from aionn.serve.core.catalogue import Catalogue
+from aionn.text import Chat
 
 Labels = dict[str, str]
 
@@ -22,6 +23,12 @@ _COUNTS = [
     ("refusals", "counter", "Turned away by a full queue, or because they could not be in time."),
     ("fallbacks", "counter", "Moved to the CPU."),
     ("preemptions", "counter", "Stopped for a more urgent call, and begun again."),
+]
+_STREAM_COUNTS = [
+    ("streams", "running", "gauge", "The streams of a language model that have a slot."),
+    ("waiting_streams", "waiting", "gauge", "Those that wait for one."),
+    ("prompt_tokens", "prompt_tokens", "counter", "The tokens of their prompts."),
+    ("generated_tokens", "tokens", "counter", "The tokens that they have generated."),
 ]
 _BATCH_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 # How the samples of several processes become one, where that is not their sum.
@@ -54,6 +61,9 @@ def collect(catalogue: Catalogue, load: Load, statuses: Mapping[str, Mapping[Any
     yield _family("aionn_model_loaded", "gauge", "1 if it holds its weights now.", loaded)
     sequences = [(labels, len(served.sequences.open)) for labels, served in models if served.sequences]
     yield _family("aionn_model_sequences", "gauge", "The open sequences of a model with state.", sequences)
+    chats = [(labels, each.text.generator.stats()) for labels, each in models if isinstance(each.text, Chat)]
+    for name, field, kind, meaning in _STREAM_COUNTS:
+        yield _family(f"aionn_model_{name}", kind, meaning, [(ls, getattr(s, field)) for ls, s in chats])
     yield from _usage("aionn_model", [(labels, served.model.stats()) for labels, served in models])
     engines = list(enumerate(dict.fromkeys(served.model.engine for _, served in models)))
     devices = [

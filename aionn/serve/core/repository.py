@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,12 +13,14 @@ import anyio.to_thread
 
 import aionn
 from aionn.devices import IsolatedDevice
-from aionn.serve.core.config import ModelConfig
+from aionn.serve.core.config import MODEL_FILE, ModelConfig
 from aionn.serve.core.failures import RequestError, message_of, quoted
 from aionn.serve.core.layout import Found, find_models, fingerprint
-from aionn.serve.core.served import Served, check_name
+from aionn.serve.core.served import Servable, Served, check_name
 from aionn.serve.core.server import Server
 from aionn.telemetry import log
+from aionn.text import Chat, Embedder
+from aionn.text.kinds import kind_of
 
 _UNLOADED = "unloaded"
 
@@ -30,7 +31,7 @@ class LoadOptions:
 
     Attributes:
         batching: A model is padded on those inputs in its `pad` that it has.
-        columns: By the name of a model.
+        columns: By the name of a model, and `bases` likewise: those of `Embedder.load`.
         session: Further arguments of `load`.
         allows_sequences: False if a sequence's requests may reach different processes.
     """
@@ -41,6 +42,8 @@ class LoadOptions:
     batching: aionn.Batching | None
     lazy: bool = False
     columns: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    bases: Mapping[str, str] = field(default_factory=dict)
+    truncate: bool = False
     session: Mapping[str, Any] = field(default_factory=dict)
     allows_sequences: bool = True
 
@@ -69,8 +72,9 @@ class Repository:
                 raise aionn.BadDataError(
                     f"{found.place!r} does not exist. Give a file, a folder or an hf:// name."
                 )
-        if unknown := [name for name in self._options.columns if name not in models]:
-            raise aionn.BadDataError(f"--columns names {unknown[0]!r}, but the models are {list(models)}")
+        for flag, named in (("--columns", self._options.columns), ("--base", self._options.bases)):
+            if unknown := [name for name in named if name not in models]:
+                raise aionn.BadDataError(f"{flag} names {unknown[0]!r}, but the models are {list(models)}")
         failures = [error for name in models for error in await self._update(name, models[name])]
         if not self._loaded:
             raise failures[0]
@@ -156,35 +160,74 @@ class Repository:
                 f"model {name!r} has sequence_batching, and its requests may reach any of the --workers. "
                 "Serve it from a server with one."
             )
-        file = await aionn.download(source) if source.startswith("hf://") else Path(source)
+        file = None
+        if not found.is_text:
+            file = await aionn.download(source) if source.startswith("hf://") else Path(source)
         # Before the load, so that a file which changes during it counts as changed next time.
         files = await anyio.to_thread.run_sync(fingerprint, file, found.shared)
+        if found.is_text and source.startswith("hf://"):  # Its path has the repository's commit.
+            files = await aionn.download(f"{source.rstrip('/')}/tokenizer.json")
         old, old_files = self._loaded.get((name, version), (None, None))
         if old is not None and old_files == files and old.model.alive:
             return
         # One that replaces another must show first that it can be loaded.
         lazy = self._options.lazy and old is None
-        model = await self._load(name, file, config, lazy=lazy)
+        options, why_not_text = self._load_options(name, config, lazy=lazy), ""
+        given: Servable | None = None
+        if file is None:
+            try:
+                given = await self._load_text(name, source, options)
+            except aionn.AionnError as error:
+                # A classifier has a tokenizer too, and takes tensors like any other model.
+                if not await anyio.Path(file := Path(source, MODEL_FILE)).is_file():
+                    raise
+                why_not_text = f"It could not be loaded as a model of text: {error}"
+                log.emit(logging.WARNING, "serve.not_text", model=name, reason=str(error))
+        if given is None:
+            assert file is not None
+            given = await self._load(file, config, options)
         try:
-            served = Served(name, version, model, self._limits, config)
+            served = Served(name, version, given, self._limits, config)
+            served.why_not_text = why_not_text
             # Requests would disturb the comparison of its devices, and the log would name the wrong one.
             if not lazy:
-                await model.measured()
+                await served.model.measured()
             await served.warm_up()
         except BaseException:
-            await model.aclose()
+            await given.aclose()
             raise
         self._loaded[name, version] = served, files
         replaced = self._catalogue.put(served)
-        devices = [] if lazy else list(dict.fromkeys(step.device for step in model.plan.steps))
+        devices = [] if lazy else list(dict.fromkeys(step.device for step in served.model.plan.steps))
         log.emit(logging.INFO, "serve.loaded", model=name, version=version, source=source, devices=devices)
         if config.unused:
             log.emit(logging.WARNING, "serve.config_unused", model=name, settings=list(config.unused))
         await _close(replaced)
 
-    async def _load(
-        self, name: str, file: os.PathLike[str], config: ModelConfig, *, lazy: bool
-    ) -> aionn.CompiledModel:
+    async def _load_text(self, name: str, source: str, options: dict[str, Any]) -> Servable:
+        kind = await kind_of(source)
+        if kind is Chat:
+            options = {key: value for key, value in options.items() if key != "batch"}
+        else:
+            options = options | {"truncate": self._options.truncate}
+            if self._fills:  # They are found from the mask.
+                options["batch"] = replace(options["batch"], pad=None)
+        if kind is Embedder:
+            options["base"] = self._options.bases.get(name)
+        return await kind.load(source, engine=self._engine, **options)
+
+    async def _load(self, file: Path, config: ModelConfig, options: dict[str, Any]) -> aionn.CompiledModel:
+        if self._fills:
+            async with await self._engine.load(file, lazy=True) as unloaded:
+                fills = {key: fill for key, fill in self._fills.items() if key in unloaded.inputs}
+            options = options | {"batch": replace(options["batch"], pad=fills or None)}
+        states = config.sequences.states if config.sequences else {}
+        state = {key: each.output for key, each in states.items()} or None
+        return await self._engine.load(
+            file, columns=self._options.columns.get(options["name"]), state=state, **options
+        )
+
+    def _load_options(self, name: str, config: ModelConfig, *, lazy: bool) -> dict[str, Any]:
         options = self._options
         devices: Sequence[str | aionn.Device] | None = options.devices or None
         fallback, batching = options.fallback, options.batching
@@ -193,25 +236,11 @@ class Repository:
                 self._children[name] = self._isolated_devices()
             # The engine's own fallback would run the model in this process.
             devices, fallback = self._children[name], False
-        if batching is not None and batching.pad:
-            async with await self._engine.load(file, lazy=True) as unloaded:
-                fills = {key: fill for key, fill in batching.pad.items() if key in unloaded.inputs}
-            batching = replace(batching, pad=fills or None)
         if batching is not None:
             size = config.max_batch_size or batching.max_size
             batching = replace(batching, max_size=size, max_wait=config.max_wait)
-        states = config.sequences.states if config.sequences else {}
-        return await self._engine.load(
-            file,
-            devices=devices,
-            fallback=fallback,
-            batch=batching,
-            name=name,
-            lazy=lazy,
-            columns=options.columns.get(name),
-            state={key: state.output for key, state in states.items()} or None,
-            **options.session,
-        )
+        own = {"devices": devices, "fallback": fallback, "batch": batching, "name": name, "lazy": lazy}
+        return own | dict(options.session)
 
     def _isolated_devices(self) -> list[IsolatedDevice]:
         names = [name.removeprefix("isolated:") for name in self._options.devices]
@@ -224,4 +253,4 @@ class Repository:
 async def _close(served: Served | None) -> None:
     if served is not None:
         await served.drain()
-        await served.model.aclose()
+        await served.given.aclose()

@@ -6,8 +6,8 @@ import contextvars
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from time import perf_counter
-from typing import Any
+from time import perf_counter, time
+from typing import Any, TypeAlias
 
 import anyio
 import numpy as np
@@ -23,12 +23,16 @@ from aionn.serve.core.request import STRING_BYTES, Request
 from aionn.serve.core.sequences import Sequences
 from aionn.serve.core.signature import Signature
 from aionn.telemetry import log
+from aionn.text import Chat, Embedder, Reranker
+from aionn.text.kinds import TextModel
+
+Servable: TypeAlias = CompiledModel | TextModel
 
 # A probe waits this long for a warm-up, and stays within the second that probes usually get.
 _PROBE_SECONDS = 0.5
 _PRIORITIES: dict[float, Priority | None] = {0: None, 1: Priority.HIGH, 2: Priority.MEDIUM}
 # What a number takes as JSON, at about the most.
-_TEXT_BYTES = 14
+TEXT_BYTES = 14
 # A smaller answer is sent at once, so it is not worth counting.
 _SMALL_ANSWER_BYTES = 64 * 1024
 
@@ -44,14 +48,26 @@ def check_name(name: Any, version: Any) -> None:
 
 
 class Served:
-    """`with served:` counts a request that has chosen it, which `drain` then waits for."""
+    """`with served:` counts a request that has chosen it, which `drain` then waits for.
+
+    Attributes:
+        given: What is served. If that is a model of `text`, then `model` is the one that it runs.
+        why_not_text: For one whose files looked like a model of text.
+    """
+
+    why_not_text = ""
 
     def __init__(
-        self, name: str, version: int, model: CompiledModel, limits: Limits, config: ModelConfig = NO_CONFIG
+        self, name: str, version: int, given: Servable, limits: Limits, config: ModelConfig = NO_CONFIG
     ) -> None:
         check_name(name, version)
-        if not isinstance(model, CompiledModel):
-            raise BadDataError(f"{name!r} must be a model from `await aionn.load(...)`, not {quoted(model)}")
+        if not isinstance(given, CompiledModel | Embedder | Reranker | Chat):
+            raise BadDataError(
+                f"{name!r} must be from `await aionn.load(...)` or aionn.text, not {quoted(given)}"
+            )
+        self.given, self.text = given, None if isinstance(given, CompiledModel) else given
+        owner: Any = given.generator if isinstance(given, Chat) else given
+        model: CompiledModel = given if isinstance(given, CompiledModel) else owner.model
         try:
             self.signature = Signature(model, config)
         except BadDataError as error:
@@ -63,6 +79,7 @@ class Served:
         self.sequences = (
             Sequences(model, config.sequences, limits) if model.state or config.sequences else None
         )
+        self.created = int(time())
         self.warm = False
         self._users = 0
         self._unused: anyio.Event | None = None
@@ -95,6 +112,10 @@ class Served:
     ) -> Mapping[str, Any]:
         """The outputs, with room reserved for their answer. Both timeouts count from `began`."""
         parameters, config, model, signature = request.parameters, self.config, self.model, self.signature
+        if type(self.text) is Chat:
+            raise BadDataError(
+                f"model {self.name!r} is served at /v1/chat/completions. For tensors, serve its file."
+            )
         own = parameters.timeout / 1e6 or config.timeout or math.inf
         allowed = own if own < timeout else timeout
         left = None if allowed == math.inf else allowed - (perf_counter() - began)
@@ -131,7 +152,7 @@ class Served:
         try:
             # A lazy or unloaded model is ready as it is, unless its last load failed.
             if self.model.loaded or not self.model.alive:
-                await self.model.warm_up()
+                await (_say_something(self.text) if isinstance(self.text, Chat) else self.model.warm_up())
         except BadDataError as error:
             # Only the made-up inputs are at fault, so real requests may well succeed.
             self._log("serve.warm_up_refused", error)
@@ -168,12 +189,17 @@ async def probe(models: Sequence[Served]) -> None:
                 await loops.wait(warming)
 
 
+async def _say_something(chat: Chat) -> None:
+    async for _ in chat.generator.generate([0], max_tokens=1):
+        pass
+
+
 def _answer_bytes(value: Any, as_binary: bool) -> int:
     """About what an output and its encoded form take together."""
     if type(value) is np.ndarray:
         if value.dtype.hasobject:
             return value.size * STRING_BYTES
-        return value.nbytes if as_binary else value.nbytes + value.size * _TEXT_BYTES
+        return value.nbytes if as_binary else value.nbytes + value.size * TEXT_BYTES
     if isinstance(value, list) and value:
         return len(value) * _answer_bytes(value[0], as_binary=False)
     return STRING_BYTES * len(value) if isinstance(value, dict) else 0

@@ -37,6 +37,8 @@ class HttpFront:
         self._patterns = [
             (re.compile(re.sub(r"{(\w+)}", r"(?P<\1>[^/]+)", route.path)), route) for route in routes
         ]
+        # By how their paths begin, so that a route which a protocol lacks is refused in its terms too.
+        self._failures = {route.path[:4]: route.failure for route in routes}
         self._match = functools.lru_cache(maxsize=1024)(self._search)
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -88,7 +90,7 @@ class HttpFront:
                 reply = await (watched(receive, answering) if route.does_work else answering)
             except Exception as error:
                 status, text = report(error, path[:200])
-                reply = failure_reply(status, (route.failure if route else plain_failure)(status, text))
+                reply = failure_reply(status, self._failures.get(path[:4], plain_failure)(status, text))
                 if status == 405 and route is not None:
                     reply.headers.append((b"allow", ", ".join(route.methods).encode()))
                 if ticket is not None:

@@ -29,6 +29,8 @@ def describe_api(routes: Sequence[Route], root_path: str, *, is_guarded: bool) -
             {"application/json": {"schema": s}} for s in schemas[3 * at : 3 * at + 3]
         )
         answer = {"text/plain": {}} if route.response is str else response
+        if "stream" in getattr(route.request, "__struct_fields__", ()):
+            answer = answer | {"text/event-stream": {}}
         operation: dict[str, Any] = {
             "summary": route.summary,
             "parameters": [

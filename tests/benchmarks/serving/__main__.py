@@ -1,8 +1,10 @@
 """`aionn serve` beside FastAPI with to_thread, LitServe, mosec and MLServer, on loopback. It needs wrk."""
 
 import argparse
+import contextlib
 import platform
 import shutil
+import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,42 +17,79 @@ from tests.benchmarks.serving import work as works
 from tests.benchmarks.serving.load import drive
 from tests.benchmarks.serving.servers import TUNINGS, running
 
-_ROWS = ["mlp", "minilm", "overload"]
+_ROWS = ["mlp", "minilm", "mixed", "overload"]
 _CONNECTIONS = 64
 _ADMITTED = 128
+_ROUNDS = 3
+# The least ratio to a peer, with aionn's defaults.
+_TARGETS = {("mlp", "mosec"): 0.7, ("mlp", "fastapi"): 3, ("minilm", "mosec"): 1.05, ("mixed", "mosec"): 1.3}
 
 
-def measure(name, tuning, work, options):
+def warm_up(server, work):
+    drive(server, _CONNECTIONS, 1)
+    indices = [index % len(work.inputs) for index in range(32)]
+    with ThreadPoolExecutor(16) as pool:  # Together, so that answers out of batches are checked too.
+        for index, answer in zip(indices, pool.map(server.ask, indices), strict=True):
+            work.check(answer, index)
+
+
+def measure(server, seconds):
     """Requests a second at many connections, and the median latency at one."""
-    with running(name, tuning, work, options.folder) as server:
-        drive(server, _CONNECTIONS, 1)
-        with ThreadPoolExecutor(16) as pool:  # Together, so that answers out of batches are checked too.
-            for answer in pool.map(lambda _: server.ask(), range(32)):
-                work.check(answer)
-        alone = drive(server, 1, 1)
-        crowd = drive(server, _CONNECTIONS, options.seconds)
+    alone, crowd = drive(server, 1, 1), drive(server, _CONNECTIONS, seconds)
     if any(result.refused or result.broken or not result.answers for result in (alone, crowd)):
-        raise RuntimeError(f"{name} failed requests: {alone}, {crowd}")
-    figures = f"{crowd.rate:,.0f} a second, {alone.median * 1e3:.3f} ms"
-    print(f"{work.title}: {name} ({tuning or 'defaults'}): {figures}", file=sys.stderr)
+        raise RuntimeError(f"requests failed: {alone}, {crowd}")
+    server.ask()  # It has then worked off what was left in its queue.
     return crowd.rate, alone.median
 
 
-def compare(work, options):
-    rates, latencies = {}, {}
-    for name in options.servers:
-        results = [measure(name, tuning, work, options) for tuning in TUNINGS[name]]
-        rates[name], latencies[name] = max(rate for rate, _ in results), min(median for _, median in results)
+def in_turns(work, options):
+    """The median rate and latency of each server in each of its tunings."""
+    with contextlib.ExitStack() as stack:
+        servers = {}
+        for name in options.servers:
+            # MLServer's batching cannot pad.
+            for tuning in TUNINGS[name][: 1 if name == "mlserver" and len(work.inputs) > 1 else None]:
+                server = servers[name, tuning] = stack.enter_context(
+                    running(name, tuning, work, options.folder)
+                )
+                with server.turn():
+                    warm_up(server, work)
+                    server.ask()
+        samples = {key: [] for key in servers}
+        for _ in range(_ROUNDS):
+            for key, server in servers.items():
+                with server.turn():
+                    samples[key].append(measure(server, options.seconds))
+    results = {
+        key: [statistics.median(each) for each in zip(*taken, strict=True)] for key, taken in samples.items()
+    }
+    for (name, tuning), (rate, median) in results.items():
+        print(
+            f"{work.title}: {name} ({tuning}): {rate:,.0f} a second, {median * 1e3:.3f} ms", file=sys.stderr
+        )
+    return results
+
+
+def compare(row, work, options):
+    results = in_turns(work, options)
     peers = [name for name in options.servers if name != "aionn" and "aionn" in options.servers]
+    own = {
+        name: [result for (other, _), result in results.items() if other == name] for name in options.servers
+    }
+    title = f"{work.title}, {_CONNECTIONS} connections"
     for name in peers:
-        title, least = f"{work.title}, {_CONNECTIONS} connections", 1.3 if name == "fastapi" else 1
-        yield Figure(title, "calls/s", rates["aionn"], name, rates[name], at_least=least)
-    for name in peers:
+        best, least = max(own[name])[0], _TARGETS.get((row, name), 1)
+        yield Figure(title, "calls/s", results["aionn", ""][0], name, best, at_least=least)
+        if (row, name) == ("mlp", "mosec"):
+            rate, tuning = max((results["aionn", tuning][0], tuning) for tuning in TUNINGS["aionn"])
+            yield Figure(f"{title}, `{tuning or 'defaults'}`", "calls/s", rate, name, best, at_least=1)
+    if peers and len(work.inputs) == 1:
+        lowest, name = min((median, name) for name in peers for _, median in own[name])
         title = f"{work.title}, median at 1 connection"
-        yield Figure(title, "ms", latencies["aionn"], name, latencies[name], at_most=1)
+        yield Figure(title, "ms", results["aionn", ""][1], f"{name}, the lowest peer", lowest, at_most=1)
 
 
-def overload(work, options):
+def overload(row, work, options):
     def health(seconds):
         return drive(server, 1, seconds, pause_ms=10, path="/v2/health/ready").median
 
@@ -58,8 +97,8 @@ def overload(work, options):
         time.sleep(seconds)
         return server.process.memory_info().rss
 
-    flags, seconds = ["--max-requests", str(_ADMITTED)], 5 * options.seconds
-    with running("aionn", None, work, options.folder, flags) as server, ThreadPoolExecutor() as pool:
+    flags, seconds = f"--max-requests {_ADMITTED}", 5 * options.seconds
+    with running("aionn", flags, work, options.folder) as server, ThreadPoolExecutor() as pool:
         drive(server, _CONNECTIONS, 1)
         capacity = drive(server, _CONNECTIONS, options.seconds).rate
         work.check(server.ask())
@@ -81,7 +120,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"{', '.join(_ROWS)} (default: all)")
     parser.add_argument("--servers", nargs="+", choices=list(TUNINGS), default=list(TUNINGS))
-    parser.add_argument("--seconds", type=int, default=3, help="for each throughput (default: %(default)s)")
+    parser.add_argument("--seconds", type=int, default=2, help="for each throughput (default: %(default)s)")
     parser.add_argument(
         "--folder",
         type=lambda text: Path(text).resolve(),
@@ -97,8 +136,8 @@ def main():
     print(f"{platform.system()} {platform.machine()}, {psutil.cpu_count()} cores, shared with wrk\n")
     print("| Work | aionn | Compared with | Ratio | Target | Met |\n" + "| --- " * 6 + "|", flush=True)
     for row in options.rows or _ROWS:
-        work = (works.mlp if row == "mlp" else works.minilm)(options.folder)
-        for figure in (overload if row == "overload" else compare)(work, options):
+        work = getattr(works, row, works.minilm)(options.folder)
+        for figure in (overload if row == "overload" else compare)(row, work, options):
             print(figure, flush=True)
 
 

@@ -15,6 +15,17 @@ function done(summary, latency)
         summary.duration / 1e6, latency:percentile(50) / 1e6))
 end
 """
+_POST = """
+bodies = {BODIES}
+wrk.method, wrk.body, wrk.headers["Content-Type"] = "POST", bodies[1], "application/json"
+"""
+_IN_TURN = """
+sent = 0
+function request()
+    sent = sent + 1
+    return wrk.format(nil, nil, nil, bodies[sent % #bodies + 1])
+end
+"""
 
 
 @dataclass(frozen=True)
@@ -32,11 +43,11 @@ class Result:
 
 
 def drive(server, connections, seconds, *, pause_ms=0, path=None):
-    """Each connection sends the server's request, or a GET of `path`, and pauses after each answer."""
+    """Each connection sends the server's requests, or a GET of `path`, and pauses after each answer."""
     script = _REPORT
     if path is None:
-        script += f"wrk.method = 'POST'\nwrk.body = [==[{server.body}]==]\n"
-        script += "wrk.headers['Content-Type'] = 'application/json'\n"
+        bodies = ", ".join(f"[==[{body}]==]" for body in server.bodies)
+        script += _POST.replace("BODIES", bodies) + (_IN_TURN if len(server.bodies) > 1 else "")
     if pause_ms:
         # Uneven, or the connections would come in waves.
         script += f"function delay() return math.random(0, {2 * pause_ms}) end\n"

@@ -41,12 +41,12 @@ class Tuning:
 
 
 _BATCHED = [Tuning(), Tuning(batch=32, wait_ms=2), Tuning(_CORES, 1, 16, 2)]
-# A peer's figure is that of its best tuning. aionn runs with its defaults.
+# A peer's figure is that of its best tuning. aionn's first is its defaults.
 TUNINGS = {
-    "aionn": [None],
+    "aionn": ["", f"--workers {_CORES}"],
     "fastapi": [Tuning(), Tuning(threads=1), Tuning(_CORES, 1)],
     "litserve": _BATCHED,
-    "mosec": _BATCHED,
+    "mosec": [*_BATCHED, Tuning(_CORES, 1), Tuning(_CORES, 1, 4, 1), Tuning(1, 1, 64, 1)],
     "mlserver": _BATCHED,
 }
 
@@ -72,15 +72,22 @@ class Server:
     process: psutil.Process
     port: int
     path: str
-    body: str
+    bodies: list
 
-    def ask(self):
+    def ask(self, index=0):
         with contextlib.closing(http.client.HTTPConnection(HOST, self.port, timeout=30)) as connection:
-            connection.request("POST", self.path, self.body, {"Content-Type": "application/json"})
+            connection.request("POST", self.path, self.bodies[index], {"Content-Type": "application/json"})
             response = connection.getresponse()
             if response.status != 200:
                 raise ConnectionError(f"status {response.status}: {response.read()[:300]}")
             return json.loads(response.read())
+
+    @contextlib.contextmanager
+    def turn(self):
+        """Between its turns it is stopped, since some servers poll."""
+        os.killpg(self.process.pid, signal.SIGCONT)
+        yield
+        os.killpg(self.process.pid, signal.SIGSTOP)
 
     def check_loopback(self):
         for process in [self.process, *self.process.children(recursive=True)]:
@@ -96,12 +103,21 @@ def _free_ports(count):
 
 
 @contextlib.contextmanager
-def running(name, tuning, work, folder, flags=()):
+def running(name, tuning, work, folder):
     ports, v2 = _free_ports(3), name in ("aionn", "mlserver")
-    variables = os.environ | {"OTEL_SDK_DISABLED": "true", "DO_NOT_TRACK": "1"}
+    variables = os.environ | {"OTEL_SDK_DISABLED": "true", "DO_NOT_TRACK": "1", "ORT_DISABLE_TELEMETRY": "1"}
     variables.pop("AIONN_TOKEN", None)
     if name == "aionn":
-        command = [sys.executable, "-m", "aionn", "serve", f"m={work.path}", "--port", str(ports[0]), *flags]
+        command = [
+            sys.executable,
+            "-m",
+            "aionn",
+            "serve",
+            f"m={work.path}",
+            "--port",
+            str(ports[0]),
+            *tuning.split(),
+        ]
     else:
         command = [environment(name, folder), _PEERS / f"with_{name}.py"]
         variables["BENCHMARK_SETTINGS"] = json.dumps(
@@ -112,7 +128,9 @@ def running(name, tuning, work, folder, flags=()):
         process = psutil.Popen(command, cwd=scratch, env=variables, stdout=log, stderr=log, process_group=0)
         try:
             path = "/v2/models/m/infer" if v2 else "/infer"
-            server = Server(process, ports[0], path, json.dumps(work.request(v2=v2)))
+            server = Server(
+                process, ports[0], path, [json.dumps(work.request(each, v2=v2)) for each in work.inputs]
+            )
             work.check(_first_answer(server, log.name))
             server.check_loopback()
             yield server

@@ -1,4 +1,4 @@
-"""The two models, each with one request and its right answer."""
+"""The models, each with its requests and their right answers."""
 
 import asyncio
 from dataclasses import dataclass
@@ -18,12 +18,12 @@ _TOKENS = 16
 class Work:
     title: str
     path: Path
-    inputs: dict
-    answer: np.ndarray
+    inputs: list
+    answers: list
 
-    def request(self, *, v2):
+    def request(self, inputs, *, v2):
         if not v2:
-            return {name: array[0].tolist() for name, array in self.inputs.items()}
+            return {name: array[0].tolist() for name, array in inputs.items()}
         return {
             "inputs": [
                 {
@@ -32,31 +32,53 @@ class Work:
                     "shape": array.shape,
                     "data": array.ravel().tolist(),
                 }
-                for name, array in self.inputs.items()
+                for name, array in inputs.items()
             ]
         }
 
-    def check(self, answer):
+    def check(self, answer, index=0):
         values = answer["outputs"][0]["data"] if "outputs" in answer else answer["y"]
-        np.testing.assert_allclose(values, self.answer, atol=1e-4)
+        np.testing.assert_allclose(values, self.answers[index], atol=1e-4)
 
 
 def _work(title, path, inputs):
-    return Work(title, path, inputs, models.bare_run(path, inputs)["y"][0])
+    import onnxruntime  # After aionn, which turns its telemetry off.
+
+    session = onnxruntime.InferenceSession(path)
+    return Work(title, path, inputs, [session.run(None, each)[0][0] for each in inputs])
 
 
 def mlp(folder):
     onnx.save(models.mlp(), path := folder / "mlp.onnx")
-    return _work("MLP", path, {"x": np.random.default_rng(0).random((1, 32), np.float32)})
+    return _work("MLP", path, [{"x": np.random.default_rng(0).random((1, 32), np.float32)}])
 
 
 def minilm(folder):
-    """With the mean over its tokens as the output, so that writing JSON is not what is measured."""
-    if not (path := folder / "minilm.onnx").exists():
+    return _work(f"MiniLM, {_TOKENS} tokens", _pooled_minilm(folder), [models.tokens(1, _TOKENS)])
+
+
+def mixed(folder):
+    lengths = np.random.default_rng(0).integers(5, 65, 97)
+    inputs = [models.tokens(1, length, seed) for seed, length in enumerate(lengths)]
+    return _work("MiniLM, 5 to 64 tokens", _pooled_minilm(folder), inputs)
+
+
+def _pooled_minilm(folder):
+    """With the mean of its unmasked tokens as the output, so that writing JSON is not what is measured."""
+    if not (path := folder / "minilm-pooled.onnx").exists():
         model = onnx.load(asyncio.run(aionn.download(models.MINILM)))
         graph = model.graph
-        graph.node.append(helper.make_node("ReduceMean", [graph.output[0].name], ["y"], axes=[1], keepdims=0))
+        graph.node.extend(
+            [
+                helper.make_node("Cast", ["attention_mask"], ["kept"], to=onnx.TensorProto.FLOAT),
+                helper.make_node("Unsqueeze", ["kept"], ["weights"], axes=[2]),
+                helper.make_node("Mul", [graph.output[0].name, "weights"], ["masked"]),
+                helper.make_node("ReduceSum", ["masked"], ["sums"], axes=[1], keepdims=0),
+                helper.make_node("ReduceSum", ["weights"], ["counts"], axes=[1], keepdims=0),
+                helper.make_node("Div", ["sums", "counts"], ["y"]),
+            ]
+        )
         del graph.output[:]
         graph.output.append(helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, ["batch_size", 384]))
         onnx.save(model, path)
-    return _work(f"MiniLM, {_TOKENS} tokens", path, models.tokens(1, _TOKENS))
+    return path

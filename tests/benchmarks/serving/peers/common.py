@@ -11,6 +11,11 @@ HOST = "127.0.0.1"
 SETTINGS = json.loads(os.environ["BENCHMARK_SETTINGS"])
 
 
+def _padded(rows, dtype):
+    longest = max(map(len, rows))
+    return np.array([row if len(row) == longest else row + [0] * (longest - len(row)) for row in rows], dtype)
+
+
 class Model:
     def __init__(self):
         options = onnxruntime.SessionOptions()
@@ -26,7 +31,7 @@ class Model:
     def run(self, requests):
         """The answer, as JSON, to each request: a dict of input names to one row."""
         inputs = {
-            name: np.array([row[name] for row in requests], dtype) for name, dtype in self.dtypes.items()
+            name: _padded([row[name] for row in requests], dtype) for name, dtype in self.dtypes.items()
         }
         (rows,) = self.session.run(None, inputs)
         return [orjson.dumps({"y": row}, option=orjson.OPT_SERIALIZE_NUMPY) for row in rows]
