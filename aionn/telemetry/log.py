@@ -15,6 +15,8 @@ from aionn.telemetry import outbox
 from aionn.types.errors import AionnError, as_aionn_error
 
 _stdlib = logging.getLogger("aionn")
+trace_id: contextvars.ContextVar[str] = contextvars.ContextVar("trace_id")
+"""That of the request which a server is working on. Events carry it."""
 
 
 class _Structlog:
@@ -76,6 +78,8 @@ def as_internal_error(fault: BaseException, context: contextvars.Context | None 
 def _write(level: int, event: str, fields: dict[str, Any]) -> None:
     bound = getattr(sys.modules.get("structlog.contextvars"), "get_contextvars", dict)
     fields = {**bound(), **fields}
+    if (trace := trace_id.get(None)) is not None:
+        fields = {"trace_id": trace, **fields}
     # Unconfigured, structlog would print every level to stdout.
     if (structlog := _configured_structlog()) is not None:
         # By its name, as not every wrapper has `log`.

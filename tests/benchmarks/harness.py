@@ -17,7 +17,7 @@ from time import perf_counter, process_time
 import psutil
 
 _ROOT = Path(__file__).parents[2]
-_UNITS = {"µs": 1e6, "ms": 1e3, "s": 1, "MB": 1e-6, "calls/s": 1, "tokens/s": 1, "": 1}
+_UNITS = {"µs": 1e6, "ms": 1e3, "s": 1, "MB": 1e-6, "calls/s": 1, "texts/s": 1, "tokens/s": 1, "": 1}
 _IDLE_SHARE = 0.15
 
 

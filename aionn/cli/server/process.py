@@ -22,6 +22,8 @@ from aionn.serve.core.server import Server
 
 # After `--drain`, for the refusals to reach their clients.
 _LAST_ANSWERS_SECONDS = 2
+# Requests in progress hold thousands of objects, which Python's default would look through again and again.
+_YOUNG_OBJECTS = 10_000
 
 
 class Owner(Protocol):
@@ -74,6 +76,7 @@ async def serve(settings: Settings, addresses: Sequence[Address], owner: Owner) 
         # A full collection of all that was imported would stall the loop for tens of milliseconds.
         gc.collect()
         gc.freeze()
+        gc.set_threshold(_YOUNG_OBJECTS)
         await owner.loaded(server)
         _on_signal("SIGTERM", stop.set)
         for listener in listeners:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import ml_dtypes
@@ -20,6 +21,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
+@functools.lru_cache(maxsize=256)
 def datatype_of(dtype: np.dtype[Any] | None) -> str:
     """The datatype for `dtype`. One that the protocol lacks gets a wider one, which loses nothing."""
     if dtype is None or dtype.kind in "US":

@@ -9,8 +9,6 @@ import sys
 from collections.abc import Iterator
 from time import perf_counter
 
-from structlog.contextvars import bound_contextvars
-
 from aionn.telemetry import log, otel
 
 # W3C Trace Context. A later version may add fields.
@@ -24,7 +22,7 @@ def in_trace(traceparent: str, tracestate: str) -> Iterator[None]:
     """Logs get its `trace_id`, and spans become its children. A header that is not valid is ignored."""
     with contextlib.ExitStack() as stack:
         if found := _TRACEPARENT.fullmatch(traceparent.strip()):
-            stack.enter_context(bound_contextvars(trace_id=found[1]))
+            stack.callback(log.trace_id.reset, log.trace_id.set(found[1]))
             trace = sys.modules["opentelemetry.trace"] if otel.tracer_provider() is not None else None
             # An instrumented app has read the header already, and has a span of its own.
             if trace is not None and not trace.get_current_span().get_span_context().is_valid:

@@ -69,7 +69,7 @@ def declared_bytes(name: str, datatype: str, shape: Sequence[int], room: int) ->
     """What an input counts for, which may be no more than the `room` that earlier ones have left."""
     if datatype not in DTYPES:
         raise BadDataError(f"input {name!r} has the datatype {quoted(datatype)}. Use one of {list(DTYPES)}.")
-    if len(shape) > MOST_AXES or min(shape, default=0) < 0:
+    if len(shape) > MOST_AXES or (shape and min(shape) < 0):
         raise BadDataError(
             f"the shape of input {name!r} must be a list of up to {MOST_AXES} sizes, not "
             f"{quoted(list(shape[:MOST_AXES]))}. Give the sizes of its data, also where the model has -1."

@@ -20,7 +20,7 @@ from aionn.serve.core.failures import ClientGoneError
 
 T = TypeVar("T")
 
-_ROUND_SECONDS = 0.01
+_ROUND_SECONDS = 0.02
 
 
 async def while_connected(request: Request, work: Awaitable[T]) -> T:
@@ -48,7 +48,8 @@ async def watched(receive: Receive, work: Awaitable[T]) -> T:
         task = None
     if task is None:
         return await _watched_on_any_loop(receive, work)
-    watch = _Watch(task, receive)
+    watch = _Watch()
+    watch.task, watch.receive, watch.earlier_cancellations = task, receive, task.cancelling()
     waiting = _rounds.join(task.get_loop(), watch)
     try:
         return await work
@@ -66,27 +67,22 @@ async def watched(receive: Receive, work: Awaitable[T]) -> T:
 
 
 class _Watch:
+    task: asyncio.Task[Any]
+    receive: Receive
+    earlier_cancellations: int
     fired = False
     listener: asyncio.Task[None] | None = None
 
-    def __init__(self, task: asyncio.Task[Any], receive: Receive) -> None:
-        self._task = task
-        self._receive = receive
-        self.earlier_cancellations = task.cancelling()
-
-    def begin(self) -> None:
-        self.listener = asyncio.create_task(self._listen())
-
-    async def _listen(self) -> None:
-        await _disconnection(self._receive)
+    async def listen(self) -> None:
+        await _disconnection(self.receive)
         self.fired = True
-        self._task.cancel()
+        self.task.cancel()
 
 
 class _Rounds(threading.local):
     """A listening task, or even a timer, for each small request would cost much of its time.
 
-    So one timer comes round, and only the work that it finds unfinished gets a listener.
+    So the work that begins within one round shares a timer, and gets a listener if it outlasts the next.
     """
 
     # A thread may run many loops in turn.
@@ -96,14 +92,19 @@ class _Rounds(threading.local):
         coming = self._next
         if coming is None or coming[0]() is not loop:
             coming = self._next = weakref.ref(loop), set()
-            loop.call_later(_ROUND_SECONDS, self._begin, coming[1], context=contextvars.Context())
+            loop.call_later(_ROUND_SECONDS, self._close, loop, coming[1], context=contextvars.Context())
         coming[1].add(watch)
         return coming[1]
 
-    def _begin(self, watches: set[_Watch]) -> None:
+    def _close(self, loop: asyncio.AbstractEventLoop, watches: set[_Watch]) -> None:
         self._next = None
-        for watch in watches:
-            watch.begin()
+        if watches:
+            loop.call_later(_ROUND_SECONDS, _begin, watches)
+
+
+def _begin(watches: set[_Watch]) -> None:
+    for watch in watches:
+        watch.listener = asyncio.create_task(watch.listen())
 
 
 _rounds = _Rounds()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Iterator, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -41,14 +41,19 @@ class HttpFront:
         self._failures = {route.path[:4]: route.failure for route in routes}
         self._match = functools.lru_cache(maxsize=1024)(self._search)
 
-    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def handle(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         headers = dict(scope["headers"])
-        if b"traceparent" not in headers:
-            return await self._handle(scope, headers, receive, send)
+        return (self._handle_in_trace if b"traceparent" in headers else self._handle)(
+            scope, headers, receive, send
+        )
+
+    async def _handle_in_trace(
+        self, scope: Scope, headers: dict[bytes, bytes], receive: Receive, send: Send
+    ) -> None:
         with in_trace(
             headers[b"traceparent"].decode("latin-1"), headers.get(b"tracestate", b"").decode("latin-1")
         ):
-            return await self._handle(scope, headers, receive, send)
+            await self._handle(scope, headers, receive, send)
 
     async def _handle(self, scope: Scope, headers: dict[bytes, bytes], receive: Receive, send: Send) -> None:
         server, began = self._server, perf_counter()

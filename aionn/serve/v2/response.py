@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,10 +20,18 @@ _BINARY = (b"content-type", b"application/octet-stream")
 
 def opening(name: str, version: str, request: Request) -> bytes:
     """The JSON of an answer, up to its results."""
-    start = {"model_name": name, "model_version": version}
-    if request.id is not None:
-        start["id"] = request.id
-    return orjson.dumps(start)[:-1]
+    start = _naming(name, version)
+    return start if request.id is None else b'%s,"id":%s' % (start, orjson.dumps(request.id))
+
+
+@functools.lru_cache(maxsize=1024)
+def _naming(name: str, version: str) -> bytes:
+    return orjson.dumps({"model_name": name, "model_version": version})[:-1]
+
+
+@functools.lru_cache(maxsize=4096)
+def _heading(name: str, datatype: str, shape: tuple[int, ...]) -> bytes:
+    return orjson.dumps({"name": name, "datatype": datatype, "shape": shape})[:-1]
 
 
 def write_response(start: bytes, request: Request, values: Mapping[str, Any]) -> Steps[Reply]:
@@ -36,7 +45,7 @@ def write_response(start: bytes, request: Request, values: Mapping[str, Any]) ->
         if type(value) is not np.ndarray:
             value = yield from as_tensor(value)
         datatype, shape, flat = layout(value)
-        text.append(comma + orjson.dumps({"name": name, "datatype": datatype, "shape": shape})[:-1])
+        text.append(comma + _heading(name, datatype, shape))
         comma = b","
         if as_binary:
             parts = yield from as_bytes(flat, datatype)

@@ -97,16 +97,15 @@ class Server:
                         raise RuntimeError(f"a server has a socket beyond loopback: {connection}")
 
 
-def _free_ports(count):
+def free_ports(count):
     with contextlib.ExitStack() as stack:
         return [stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]
 
 
 @contextlib.contextmanager
 def running(name, tuning, work, folder):
-    ports, v2 = _free_ports(3), name in ("aionn", "mlserver")
-    variables = os.environ | {"OTEL_SDK_DISABLED": "true", "DO_NOT_TRACK": "1", "ORT_DISABLE_TELEMETRY": "1"}
-    variables.pop("AIONN_TOKEN", None)
+    ports, v2 = free_ports(3), name in ("aionn", "mlserver")
+    variables = {"OTEL_SDK_DISABLED": "true", "DO_NOT_TRACK": "1", "ORT_DISABLE_TELEMETRY": "1"}
     if name == "aionn":
         command = [
             sys.executable,
@@ -123,15 +122,22 @@ def running(name, tuning, work, folder):
         variables["BENCHMARK_SETTINGS"] = json.dumps(
             asdict(tuning) | {"model": str(work.path), "ports": ports}
         )
-    with tempfile.TemporaryDirectory() as scratch, (folder / f"{name}.log").open("w") as log:
-        variables["TMPDIR"] = scratch
+    bodies = [json.dumps(work.request(each, v2=v2)) for each in work.inputs]
+    path = "/v2/models/m/infer" if v2 else "/infer"
+    with started(command, variables, folder / f"{name}.log", ports[0], path, bodies) as server:
+        work.check(server.ask())
+        yield server
+
+
+@contextlib.contextmanager
+def started(command, variables, log_path, port, path, bodies):
+    with tempfile.TemporaryDirectory() as scratch, log_path.open("w") as log:
+        variables = os.environ | variables | {"TMPDIR": scratch}
+        variables.pop("AIONN_TOKEN", None)
         process = psutil.Popen(command, cwd=scratch, env=variables, stdout=log, stderr=log, process_group=0)
         try:
-            path = "/v2/models/m/infer" if v2 else "/infer"
-            server = Server(
-                process, ports[0], path, [json.dumps(work.request(each, v2=v2)) for each in work.inputs]
-            )
-            work.check(_first_answer(server, log.name))
+            server = Server(process, port, path, bodies)
+            _first_answer(server, log_path)
             server.check_loopback()
             yield server
             server.check_loopback()
@@ -148,6 +154,6 @@ def _first_answer(server, log):
             return server.ask()
         except OSError as error:
             if server.process.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(f"the server did not start: see {log}") from error
+                raise RuntimeError(f"the server did not start:\n{log.read_text()[-3000:]}") from error
         server.check_loopback()
         time.sleep(0.1)
