@@ -17,8 +17,11 @@ extra_css: [site.css]
 nav:
   - index.md
   - getting-started.md
+  - recipes.md
   - from-to-thread.md
+  - from-triton.md
   - Guide:
+      - text.md
       - running.md
       - models.md
       - inputs.md
@@ -47,6 +50,7 @@ nav:
       - tracing.md
   - Reference:
       - api.md
+      - protocol.md
       - limits.md
       - changelog.md
       - benchmarks.md

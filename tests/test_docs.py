@@ -20,6 +20,9 @@ DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 PUBLIC_MODULES = ["aionn", "aionn.backend", "aionn.devices", "aionn.serve", "aionn.testing", "aionn.text"]
 MOST_BLOCKS_NOT_RUN = 5
+SILERO = next(entry for entry in catalogue.ENTRIES if entry.exporter == catalogue.SILERO_6)
+# What the manual tells its reader to export or fetch.
+EXPORTS = {"smollm2": catalogue.SMOL, "marco": catalogue.MARCO_FOLDER, "silero_vad.onnx": SILERO}
 
 
 def run(page, folder):
@@ -48,20 +51,40 @@ def example_models(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page)], ids=lambda page: page.name)
-def test_the_code_of_a_page_runs(page, example_models, tmp_path):
+def programs():
+    """A page is one program, but each recipe must run by itself."""
+    for page in PAGES:
+        if page.name == "recipes.md":
+            for section in page.read_text("utf-8").split("\n## ")[1:]:
+                yield pytest.param(section, id=section.partition("\n")[0])
+        elif blocks_of(page):
+            yield pytest.param(page.read_text("utf-8"), id=page.name)
+
+
+@pytest.mark.parametrize("text", list(programs()))
+def test_the_code_of_a_page_runs(text, example_models, tmp_path):
     shutil.copytree(example_models, tmp_path, dirs_exist_ok=True)
-    if '"smollm2"' in page.read_text("utf-8"):
-        (tmp_path / "smollm2").symlink_to(store.exported(catalogue.SMOL).parent)
-    result = run(page, tmp_path)
+    for name, entry in EXPORTS.items():
+        if f'"{name}"' in text:
+            path = store.exported(entry)
+            (tmp_path / name).symlink_to(path if name.endswith(".onnx") else path.parent)
+    result = run_text(text, tmp_path)
     assert result.returncode == 0, result.stdout
     assert not re.search(r"Traceback|never awaited|failure\.unawaited", result.stdout), result.stdout
 
 
-@pytest.mark.parametrize("entry", [catalogue.SMOL, catalogue.SMOL_OPTIMUM], ids=lambda entry: entry.exporter)
-def test_the_export_commands_are_those_that_the_zoo_runs(entry):
-    command = catalogue.COMMANDS[entry.exporter].format(repo=entry.architecture, folder="smollm2")
-    assert command in (DOCS / "generation.md").read_text("utf-8")
+@pytest.mark.parametrize(
+    ("page", "entry", "folder"),
+    [
+        ("generation.md", catalogue.SMOL, "smollm2"),
+        ("generation.md", catalogue.SMOL_OPTIMUM, "smollm2"),
+        ("text.md", catalogue.E5_FOLDER, "e5"),
+        ("text.md", catalogue.MARCO_FOLDER, "marco"),
+    ],
+)
+def test_the_export_commands_are_those_that_the_zoo_runs(page, entry, folder):
+    command = catalogue.COMMANDS[entry.exporter].format(repo=entry.architecture, folder=folder)
+    assert command in (DOCS / page).read_text("utf-8")
 
 
 def test_few_blocks_are_not_run():
