@@ -107,7 +107,8 @@ class CallableModel:
                 named = {self._positions[0]: values[0]}
             else:
                 named = self._loaded.matcher.name_arguments(values, named)
-        return await self._handle.run(named, None, self._handle.defaults)
+        handle = self._handle
+        return await handle.run_call(handle.new_call(named, None, handle.defaults))
 
     async def run(
         self,

@@ -38,6 +38,7 @@ from aionn.types.outputs import Outputs
 
 _INTERRUPTED = "the call was interrupted"
 _NOTHING: Values = {}
+_NEVER = math.inf
 
 
 def submit(model: LoadedModel, call: Call, on_loop: bool = False) -> None:
@@ -73,7 +74,7 @@ def route(model: LoadedModel, call: Call, on_loop: bool = False) -> None:
         return finish(model, call, None, call.stop_reason)
     batcher, inline, profile = deployment.batcher, deployment.inline, call.profile
 
-    if profile.tiny and inline and call.deadline > perf_counter() + TURN_BUDGET:
+    if profile.tiny and inline and (call.deadline == _NEVER or call.deadline > perf_counter() + TURN_BUDGET):
         if not on_loop:
             now = batcher is None and _is_link_on_idle_worker(model, call)
         elif call.bindings is not None and call.bindings.buffers:
@@ -85,6 +86,8 @@ def route(model: LoadedModel, call: Call, on_loop: bool = False) -> None:
                 return _wait_for_next_turn(model, call)
         if now and (results := inline.run(call.inputs, stats := call.own_stats(), on_loop)) is not None:
             profile.observe_inline(stats.driver_time)
+            if call.bindings is None:  # `complete` has no buffers to fill.
+                return finish(model, call, results, call.stop_reason)
             return complete(model, call, results)
 
     if deployment.runner is None:
@@ -143,7 +146,7 @@ def finish(model: LoadedModel, call: Call, results: Values | None, error: AionnE
             (counters := model.counters).succeeded(seconds)
             counters.queued_time += stats.queued_time + call.batch_wait
             counters.driver_time += stats.driver_time
-            outputs = Outputs(results, partial(CallStats.report, stats, seconds, call.batch_wait), call.gaps)
+            outputs = Outputs(results, (CallStats.report, stats, seconds, call.batch_wait), call.gaps)
         else:
             refused = isinstance(error, pool.Refused)
             error = explain(error, call, model.graph, stats.report(seconds, call.batch_wait))
@@ -210,7 +213,7 @@ def _then(model: LoadedModel, call: Call, signal: Signal[Any], step: Callable[..
 
 
 def _start_timer(model: LoadedModel, call: Call) -> None:
-    if call.deadline < math.inf and call.timer is None:
+    if call.deadline < _NEVER and call.timer is None:
         call.timer = model.runtime.clock.call_at(call.deadline, call.expire)
 
 

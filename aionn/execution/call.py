@@ -37,13 +37,13 @@ class State(enum.IntEnum):
 
 NEW, AT_FENCE, LOADING, WAITING, RUNNING, DONE = State
 
-MOVES = {
-    NEW: (AT_FENCE, LOADING, WAITING, RUNNING, DONE),
-    AT_FENCE: (LOADING, WAITING, RUNNING, DONE),
-    LOADING: (LOADING, WAITING, RUNNING, DONE),
-    WAITING: (WAITING, RUNNING, DONE),
-    RUNNING: (LOADING, WAITING, RUNNING, DONE),
-    DONE: (),
+MOVES: dict[State, set[State]] = {
+    NEW: {AT_FENCE, LOADING, WAITING, RUNNING, DONE},
+    AT_FENCE: {LOADING, WAITING, RUNNING, DONE},
+    LOADING: {LOADING, WAITING, RUNNING, DONE},
+    WAITING: {WAITING, RUNNING, DONE},
+    RUNNING: {LOADING, WAITING, RUNNING, DONE},
+    DONE: set(),
 }
 
 
@@ -64,14 +64,18 @@ class Call(Signal[Outputs]):
         gaps: What the stages of its chain left unwritten in their buffers.
     """
 
-    # Few calls set these, and a tiny one would pay for each assignment.
-    admitted, may_be_refused, may_batch, preemptions = False, False, True, 0
-    key: BatchKey | None = None
-    waiting_since = 0.0
+    # fmt: off
+    __slots__ = (
+        "admitted", "allowed", "arrival", "batch_wait", "began", "bindings", "deadline", "dependencies",
+        "gaps", "inputs", "interrupt", "key", "may_batch", "may_be_refused", "options", "preemptions",
+        "profile", "state", "stats", "stop_reason", "timer", "variables", "waiting_since",
+    )
+    # fmt: on
 
     def __init__(self, options: Options, inputs: Values, profile: Profile, bindings: Bindings | None) -> None:
         Signal.__init__(self)
-        self.options, self.inputs, self.profile, self.bindings = options, inputs, profile, bindings
+        self.options = options
+        self.inputs, self.profile, self.bindings = inputs, profile, bindings
         self.state, self.variables = NEW, copy_context()
         self.began = self.arrival = now = perf_counter()
         self.allowed, self.deadline = options.timeout, now + options.timeout
@@ -80,7 +84,10 @@ class Call(Signal[Outputs]):
         self.dependencies: Dependencies | None = None
         self.timer: Timer | None = None
         self.gaps: Gaps | None = None
-        self.batch_wait = 0.0
+        self.key: BatchKey | None = None
+        self.admitted = self.may_be_refused = False
+        self.may_batch, self.preemptions = True, 0
+        self.batch_wait = self.waiting_since = 0.0
         self.stats: CallStats | None = None
 
     @classmethod

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any, NoReturn
 
 from aionn.types.errors import BadDataError
@@ -16,9 +15,9 @@ class Outputs(Mapping[str, Any]):
 
     __slots__ = ("_gaps", "_report", "_values")
 
-    def __init__(self, values: dict[str, Any], report: Callable[[], Report], gaps: Any = None) -> None:
-        # Made when it is asked for, since it costs as much as a tenth of a tiny run.
+    def __init__(self, values: dict[str, Any], report: tuple[Any, ...], gaps: Any = None) -> None:
         self._values = values
+        # A function and its arguments. A report costs a tenth of a tiny run, and even a `partial` shows.
         self._report = report
         # What its chain has left unwritten in buffers, for the stages after it.
         self._gaps = gaps
@@ -26,13 +25,15 @@ class Outputs(Mapping[str, Any]):
     @property
     def report(self) -> Report:
         """Where the call ran, what it tried, and how long each part took."""
-        return self._report()
+        make, *arguments = self._report
+        report: Report = make(*arguments)
+        return report
 
     def _only(self, names: list[str]) -> Outputs:
         return Outputs({name: self._values[name] for name in names}, self._report)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Outputs, (self._values, partial(replace, self.report))
+        return Outputs, (self._values, (replace, self.report))
 
     def __getitem__(self, name: str) -> Any:
         try:
