@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -61,6 +61,7 @@ class LoadedModel:
         pins: Its allocated memory, open bursts and sessions. While it has any, it is not unloaded.
         used_at: When its last call ended.
         weight_bytes: What it takes of the engine's budget while it is loaded.
+        on_unload: Its loader calls this on a worker, once the weights are freed. It may block.
         refusal: Why it takes no more calls.
     """
 
@@ -84,6 +85,7 @@ class LoadedModel:
         self.calls: dict[Call, Deployment | None] = {}
         self.background_jobs: dict[StepContext, Signal[Any]] = {}
         self.measured: Signal[tuple[Measurement, ...]] = Signal()
+        self.on_unload: Callable[[], None] | None = None
         self.refusal: str | None = None
         self.closed: Signal[None] = Signal()
         self._closing: Once[None] = Once(lambda _error: True)

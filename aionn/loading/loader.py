@@ -186,6 +186,8 @@ class Loader:
             context.cancel("the model was unloaded")
         await ended(*probes.values())
         await old.programs.retire()
+        if model.on_unload is not None and not self._stopped.done:
+            await ended(model.runtime.background.call(model.on_unload))
         self._pool.remove(model)
         self.is_loaded = self._is_charged = False
         model.runtime.budget.give_back(model.weight_bytes)

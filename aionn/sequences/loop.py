@@ -10,21 +10,19 @@ from __future__ import annotations
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import Context, copy_context
 from functools import partial
 from time import perf_counter
 from typing import Any, TypeVar
 
 from aionn.concurrency.signals import Fiber, Once, Signal, ended, first_of, unless_stopped
-from aionn.devices.contract import Program, RunContext
 from aionn.dispatch import flow
 from aionn.dispatch.model import LoadedModel
 from aionn.execution.call import Call
 from aionn.execution.context import StepContext, Values
 from aionn.execution.options import Options
 from aionn.execution.profiles import Profile
-from aionn.execution.programs import ProgramSet
 from aionn.execution.stats import CallStats
 from aionn.execution.stuck import stuck_runs
 from aionn.loading.trials import Trials
@@ -59,11 +57,11 @@ class GenerationLoop:
         self._abilities: Once[Abilities] = Once(lambda _error: True)
         self._variables = copy_context()
         self._stopped: deque[StreamState] = deque()
-        self._watched: ProgramSet | None = None
         self._woken: Signal[None] = Signal()
         self._step: tuple[StepContext, Sequence[StreamState]] | None = None
         self._lock = threading.Lock()
         self._is_running = False
+        model.on_unload = self._drop_pages
 
     def add(self, stream: StreamState, timeout: float | None) -> None:
         if (reason := self._overload(stream)) is not None:
@@ -108,12 +106,6 @@ class GenerationLoop:
     def free_cache(self) -> None:
         """Its model has closed, so it has no stream and gets none."""
         del self._decoder
-
-    def _watch_for_unload(self) -> None:
-        deployment = self._model.deployment
-        if deployment.runner is not None and deployment.programs is not self._watched:
-            self._watched = deployment.programs
-            deployment.programs.programs.append(_OnClose(self._drop_pages))
 
     def _drop_pages(self) -> None:
         """Its model is unloaded, so the prefixes in its free slots give their memory back too."""
@@ -173,7 +165,6 @@ class GenerationLoop:
                     self._end(stream, error._again())
             with self._lock:
                 if not (self.waiting.count or self.slots.running):
-                    self._watch_for_unload()
                     self._stopped.clear()
                     self._is_running = False
                     break
@@ -351,19 +342,6 @@ class GenerationLoop:
         stream.ended_at = perf_counter()
         stream.ended.settle(*((outcome, None) if isinstance(outcome, str) else (None, outcome)))
         stream.readable.settle()
-
-
-class _OnClose(Program):
-    """Stands among a deployment's programs, to be told when they are freed."""
-
-    def __init__(self, callback: Callable[[], None]) -> None:
-        self._callback = callback
-
-    def run(self, inputs: Mapping[str, Any], context: RunContext) -> Mapping[str, Any]:
-        raise NotImplementedError
-
-    def close(self) -> None:
-        self._callback()
 
 
 async def _to_the_end(context: StepContext, pool: WorkerPool, function: Callable[[], T]) -> T:
