@@ -115,8 +115,9 @@ async def test_what_outlasts_the_drain_is_refused(tmp_path, number, status):
     path = save(models.counter(), tmp_path / "m.onnx")
     with running_server(tmp_path, path, "--drain", 1, "--grpc-port", 0) as server:
         async with server.client() as client, triton_aio.InferenceServerClient(server.grpc) as grpc:
-            with server.connect() as uploading, server.connect() as _silent:
+            with server.connect() as uploading, server.connect() as bodiless, server.connect():
                 uploading.sendall(raw_post(INFER, count_to(1))[:-5])
+                bodiless.sendall(raw_post(INFER, 1)[:-1])
                 posts = [asyncio.create_task(client.post(INFER, json=count_to(2**62))) for _ in range(4)]
                 call = asyncio.create_task(grpc.infer("m", [given(triton, "n", models.ENDLESS["n"])]))
                 await metric_becomes(client, "aionn_http_requests", 6)
@@ -125,6 +126,6 @@ async def test_what_outlasts_the_drain_is_refused(tmp_path, number, status):
                     refusal(await post, 503)
                 with pytest.raises(InferenceServerException, match="UNAVAILABLE"):
                     await call
-                assert uploading.recv(12) == b"HTTP/1.1 503"
+                assert uploading.recv(12) == bodiless.recv(12) == b"HTTP/1.1 503"
                 await until(lambda: server.process.poll() is not None, 30)
     assert (server.process.returncode, "Traceback" in server.log.read_text()) == (status, False)

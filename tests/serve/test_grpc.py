@@ -169,3 +169,16 @@ async def test_cancelling_a_stream_stops_its_runs(client, server):
         stream.cancel()
         await metric_becomes(http, "aionn_http_requests", 0)
         await metric_becomes(http, "aionn_device_running", 0)
+
+
+async def test_idle_calls_keep_neither_probes_nor_inference_out(client, server):
+    async with grpc.aio.insecure_channel(server.grpc) as channel:
+        prefix, metadata = "/inference.GRPCInferenceService/", tuple(TOKEN.items())
+        silent = [channel.stream_stream(f"{prefix}ServerLive")() for _ in range(50)]
+        streams = [channel.stream_stream(f"{prefix}ModelStreamInfer")(metadata=metadata) for _ in range(101)]
+        codes = [asyncio.create_task(stream.code()) for stream in streams]
+        assert await next(asyncio.as_completed(codes)) == grpc.StatusCode.UNAVAILABLE
+        assert await client.is_server_live()
+        assert (await client.infer("scale", ONE, headers=TOKEN)).as_numpy("y") == 10
+        for call in silent + streams:
+            call.cancel()

@@ -161,6 +161,7 @@ async def test_slow_and_endless_bodies_and_slow_readers_are_dropped(engine):
     model = await engine.load(scaler(2))
     app = create_app({"m": model}, limits=Limits(transfer_seconds=0.05))
     assert await Connection(app, INFER).write(b"{", more=True).status() == 408
+    assert await Connection(app, INFER).status() == 408
     deaf = Connection(app, INFER)
     deaf.reads.clear()
     await deaf.write(x_is(*range(100_000))).task
@@ -367,3 +368,21 @@ async def test_large_answers_to_small_requests_count_before_they_are_written(eng
     assert sorted([await connection.status() for connection in crowd]) == [200, *[429] * 9]
     (giant := ask(1_000_000)).reads.set()
     assert await giant.status() == 413
+
+
+async def test_strings_count_for_an_answer_by_their_length(engine):
+    source = models.parse("g (string[1] x, int64[1] n) => (string[m] y) { y = Tile(x, n) }")
+    client = client_of(create_app({"m": await engine.load(source)}, limits=Limits(answer_bytes=1_000_000)))
+    inputs = [tensor("x", ["a" * 100_000], object), tensor("n", [20], np.int64)]
+    refusal(await client.post(INFER, json={"inputs": inputs}), 413)
+
+
+async def test_a_full_queue_does_not_keep_a_new_model_out():
+    async with gated(max_pending=0) as (gate, old):
+        app = create_app({"m": old})
+        running = Connection(app, INFER).write(x_is(1))
+        await gate.holds()
+        await app.replace("m", await old.engine.load(scaler(5), devices=[gate]), version=2)
+        gate.release()
+        assert await running.status() == 200
+        assert data_of(await client_of(app).post(INFER, json=x_is(1))) == [5]

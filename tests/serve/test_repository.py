@@ -1,5 +1,6 @@
 """Model folders as Triton has them: layouts, config.pbtxt, failures, reloads and unloads."""
 
+import asyncio
 import logging
 import shutil
 
@@ -11,6 +12,7 @@ import aionn
 from aionn.serve import App, Limits
 from aionn.serve.core.repository import LoadOptions, Repository
 from aionn.serve.core.server import Server
+from aionn.testing import FakeDevice
 from tests.serve.helpers import (
     TOTAL_CONFIG,
     client_of,
@@ -26,7 +28,7 @@ from tests.serve.helpers import (
     tensor,
     x_is,
 )
-from tests.support import models
+from tests.support import models, until
 from tests.support.measured import Unrated
 
 ONE = "1/model.onnx"
@@ -61,7 +63,12 @@ def infer(client, name, document):
 
 async def test_arguments_become_names_and_versions(serve, tmp_path):
     files = ["a/1", "a/12", "a/old", "b", ".hidden/1", "big/1/model.onnx"]
-    for file in [*(f"all/{each}/model.onnx" for each in files), "all/flat.onnx", "c/3/model.onnx"]:
+    for file in [
+        *(f"all/{each}/model.onnx" for each in files),
+        "all/flat.onnx",
+        "all/a.onnx",
+        "c/3/model.onnx",
+    ]:
         save(scaler(1), tmp_path / file)
     odd = save(scaler(1), tmp_path / "lr=0.1/model.onnx")
     client = await serve(tmp_path / "all", f"d={tmp_path}/c", odd)
@@ -69,7 +76,7 @@ async def test_arguments_become_names_and_versions(serve, tmp_path):
     assert await index(client) == dict.fromkeys(wanted, "READY")
     (tmp_path / "empty").mkdir()
     for wrong, reason in [
-        (["x/a.onnx", "y/a.onnx"], "NAME=MODEL"),
+        ([odd, odd], "NAME=MODEL"),
         ([f"n={tmp_path}/all"], "own names"),
         ([tmp_path / "empty"], "no NAME/VERSION"),
     ]:
@@ -116,6 +123,8 @@ async def test_the_version_policy_chooses_what_answers(serve, tmp_path, policy, 
         ('input { name: "x" data_type: TYPE_INT64 dims: -1 }', "as INT64"),
         ('input { name: "x" data_type: TYPE_FP32 dims: [2, 2] }', "but the model has float32"),
         ('input { name: "x" data_type: TYPE_FP32 dims: 4 reshape { shape: 5 } }', "cannot become"),
+        ('input { name: "x" data_type: TYPE_FP32 dims: -1 optional: true }', "no default"),
+        ('default_model_filename: "a\\0"', "default_model_filename"),
     ],
 )
 async def test_a_config_that_cannot_be_followed_refuses_its_model_alone(
@@ -256,3 +265,60 @@ async def test_an_unloaded_model_is_freed_and_stays_away_until_it_is_loaded(serv
     assert (await client.post("/v2/repository/models/m/load")).status_code == 200
     assert data_of(await infer(client, "m", x_is(1))) == [10]
     assert ("m", None) not in await index(client)
+
+
+async def test_a_broken_link_or_a_folder_that_has_gone_takes_no_model_away(serve, tmp_path, caplog):
+    folder = repository(tmp_path / "models", m=(None, {ONE: scaler(2)}))
+    (folder / "old.onnx").symlink_to("absent")
+    client = await serve(folder)
+    folder.rename(tmp_path / "elsewhere")
+    await client.repository.reload_all()
+    assert ("serve.reload_failed" in caplog.text, data_of(await infer(client, "m", x_is(1)))) == (True, [2])
+
+
+async def test_a_lazy_model_that_cannot_load_leaves_the_server_ready(serve, tmp_path):
+    unknown = models.parse("g (float[n] x) => (float[n] y) { y = my.Nothing(x) }", domains=["my"])
+    client = await serve(
+        repository(tmp_path, bad=(None, {ONE: unknown}), m=(None, {ONE: scaler(2)})), lazy=True
+    )
+    refusal(await infer(client, "bad", x_is(1)), 503)
+    assert [(await client.get(f"/v2/{path}/ready")).status_code for path in ("health", "models/bad")] == [
+        200,
+        503,
+    ]
+
+
+async def test_a_change_is_finished_although_its_client_leaves(serve, tmp_path, caplog):
+    client = await serve(repository(tmp_path, m=(None, THREE)))
+    with caplog.at_level(logging.INFO, "aionn"):
+        unloading = asyncio.create_task(client.post("/v2/repository/models/m/unload"))
+        while "serve.removed" not in caplog.text:  # noqa: ASYNC110 (it must be caught halfway)
+            await asyncio.sleep(0)
+        unloading.cancel()
+        await until(lambda: caplog.text.count("serve.removed") == 3)
+
+
+async def test_requests_that_overlap_each_get_their_own_state_and_one_row(serve, tmp_path):
+    config = TOTAL_CONFIG + 'output { name: "next" data_type: TYPE_FP32 dims: 1 }'
+    client = await serve(
+        repository(tmp_path, m=(config, {ONE: running_total()})), devices=[FakeDevice("npu", delay=0.005)]
+    )
+
+    def add(*rows, **flags):
+        return infer(client, "m", x_is(*rows, parameters={"sequence_id": 1, **flags}))
+
+    await add([1], sequence_start=True)
+    assert "one row" in refusal(await add([1], [1]), 400)
+    *answers, late = await asyncio.gather(add([1]), add([1]), add([1], sequence_end=True), add([1]))
+    assert list(map(data_of, answers)) == [[2], [3], [4]]
+    assert "not open" in refusal(late, 400)
+    (tmp_path / "m/config.pbtxt").write_text(TOTAL_CONFIG.replace("dims: [1]", "dims: [3]"))
+    assert "declares the state" in refusal(await client.post("/v2/repository/models/m/load"), 400)
+
+
+async def test_a_scalar_may_be_declared_with_one_element(serve, tmp_path):
+    model = models.parse("g (float[n] x) => (float y) { y = ReduceSum<keepdims=0>(x) }")
+    client = await serve(
+        repository(tmp_path, m=('output { name: "y" data_type: TYPE_FP32 dims: 1 }', {ONE: model}))
+    )
+    assert (await infer(client, "m", x_is(1, 2))).json()["outputs"][0]["shape"] == [1]

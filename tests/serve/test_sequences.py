@@ -39,8 +39,12 @@ async def test_a_sequence_must_be_open_and_a_failure_changes_nothing(model):
     assert data_of(await add(client, 1, 5, start=True)) == [5]
     refusal(await add(client, 2, 1, start=True), 429)
     refusal(await client.post("/v2/models/m/infer", json=x_is([1, 2], parameters={"sequence_id": 1})), 400)
+    restart = x_is([1, 2], parameters={"sequence_id": 1, "sequence_start": True})
+    refusal(await client.post("/v2/models/m/infer", json=restart), 400)
     assert data_of(await add(client, 1, 1)) == [6]
     assert data_of(await add(client, 1, 2, start=True, end=True)) == [2]
+    assert "not open" in refusal(await add(client, 1, 1), 400)
+    refusal(await client.post("/v2/models/m/infer", json=restart), 400)
     assert "not open" in refusal(await add(client, 1, 1), 400)
 
 

@@ -66,16 +66,25 @@ async def test_counts_reloads_and_readiness_speak_for_all(tmp_path):
         await until(lambda: all(not w.is_running() or w.status() == "zombie" for w in (first, second)), 30)
 
 
-async def test_one_unready_worker_makes_the_server_unready(tmp_path):
-    with running_server(
-        tmp_path, save(scaler(1), tmp_path / "m.onnx"), "--workers", 2, "--isolate"
-    ) as server:
+async def test_one_worker_that_does_not_answer_makes_the_server_unready(tmp_path):
+    with running_server(tmp_path, save(scaler(1), tmp_path / "m.onnx"), "--workers", 2) as server:
         async with server.client() as client:
-            workers_of(server)[1].children()[0].kill()
-            await metric_becomes(client, "aionn_model_ready", 0)
-            while (await client.get("/v2/health/ready")).status_code != 200:
-                pass
-            assert await metric(client, "aionn_model_ready") == 1
+            assert (await client.get("/v2/health/ready")).status_code == 200
+            # The client's connection stays with the worker that has it.
+            port = int(server.address.rpartition(":")[2])
+            (other,) = [
+                worker
+                for worker in workers_of(server)
+                if not any(
+                    c.laddr.port == port and c.status == "ESTABLISHED" for c in worker.net_connections()
+                )
+            ]
+            other.suspend()
+            try:
+                assert "another worker" in refusal(await client.get("/v2/health/ready"), 503)
+            finally:
+                other.resume()
+            assert (await client.get("/v2/health/ready")).status_code == 200
 
 
 @pytest.mark.parametrize(("cause", "status"), [("SIGTERM", 0), ("SIGINT", 130), ("crash", 1)])

@@ -84,8 +84,6 @@ class GrpcListener:
         self._grpc = grpc.aio.server(
             handlers=[Service(server).handler()],
             options=list(options.items()),
-            # Beyond what the core admits, so that it gives the refusals, and probes still get in.
-            maximum_concurrent_rpcs=server.limits.requests + connections,
         )
 
     async def start(self) -> None:

@@ -11,7 +11,7 @@ import msgspec
 from aionn.serve.core.server import Answer, Question, Server
 
 # A load may take any time. For all else, a worker that needs longer is not well.
-_PATIENCE_SECONDS = 5
+_PATIENCE_SECONDS = 3
 
 
 async def join_peers(server: Server, own: str, others: Sequence[str]) -> asyncio.Server:

@@ -90,7 +90,7 @@ async def serve(settings: Settings, addresses: Sequence[Address], owner: Owner) 
             reloader.cancel()
             stopping = [asyncio.create_task(listener.stop()) for listener in listeners]
             await asyncio.wait(stopping, timeout=settings.drain_seconds)
-            server.load.close()
+            server.close()
             await engine.aclose()
             await asyncio.wait(stopping, timeout=_LAST_ANSWERS_SECONDS)
             for each in grpc:

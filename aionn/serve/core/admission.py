@@ -46,8 +46,11 @@ class Load:
         ticket.close()
         return True
 
+    def cut_short(self, why: str) -> RequestError:
+        """The error for a transfer that was ended."""
+        return RequestError(503, "the server is shutting down") if self.is_closing else RequestError(408, why)
+
     def close(self) -> None:
-        """The server is about to end, and waits for no client any longer."""
         self.is_closing = True
         for transfer in self.transfers.values():
             transfer.scope.cancel()
@@ -105,14 +108,6 @@ class Ticket:
         """Its answer is made, and all else is freed."""
         if self in self.load.tickets:
             self.count(size - self._held)
-
-    def cut_short(self, why: str) -> RequestError:
-        """The error for a transfer that was ended."""
-        return (
-            RequestError(503, "the server is shutting down")
-            if self.load.is_closing
-            else RequestError(408, why)
-        )
 
     @contextlib.contextmanager
     def transfer(self) -> Iterator[None]:

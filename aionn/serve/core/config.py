@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from aionn.types.tensors import Array, Shape
+from aionn.types.tensors import Array, Shape, TensorSpec
 
 MODEL_FILE = "model.onnx"
 
@@ -19,6 +19,7 @@ class TensorConfig:
     dims: Shape
     reshape: Shape | None = None
     format: str | None = None
+    is_optional: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,9 @@ class StateConfig:
     output: str
     initial: Array
     data_file: str = ""
+
+    def for_input(self, spec: TensorSpec) -> Array:
+        return self.initial[None] if len(spec.shape or ()) > self.initial.ndim else self.initial
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -34,11 +34,11 @@ class Found:
     is_text: bool = False
 
 
-def find_models(arguments: Sequence[str]) -> dict[str, list[Found]]:
+def find_models(arguments: Sequence[str], *, at_start: bool) -> dict[str, list[Found]]:
     """From arguments of the form `[NAME=]MODEL`. Several may give versions of one name."""
     models: dict[str, list[Found]] = {}
     for argument in arguments:
-        for name, found in _expand(argument):
+        for name, found in _expand(argument, at_start):
             for other in models.setdefault(name, []):
                 if shared := sorted(other.sources.keys() & found.sources.keys()):
                     raise BadDataError(
@@ -63,7 +63,7 @@ def fingerprint(model: Path | None, others: Sequence[Path]) -> object:
         return object()
 
 
-def _expand(argument: str) -> list[tuple[str, Found]]:
+def _expand(argument: str, at_start: bool) -> list[tuple[str, Found]]:
     name, equals, source = argument.partition("=")
     if not equals or "/" in name or os.path.exists(argument):
         name, source = "", argument
@@ -76,11 +76,15 @@ def _expand(argument: str) -> list[tuple[str, Found]]:
             )
         ]
     path = Path(source)
+    # A file that has gone since the start fails alone. Of a folder, nobody knows which models it had.
+    if not path.exists() and (at_start or path.suffix.lower() != ".onnx"):
+        raise BadDataError(f"{source!r} does not exist. Give a file, a folder or an hf:// name.")
     if not path.is_dir():
         return [(name or path.stem, Found(source, {1: source}))]
     if (own := _read_folder(path)) is not None:
         return [(name or path.resolve().name, own)]
-    if not (found := list(_list_repository(path))):
+    # A model's folder comes before a file of the same name, and wins.
+    if not (found := list(dict(reversed(list(_list_repository(path)))).items())[::-1]):
         raise BadDataError(f"the folder {source} has no .onnx file, and no NAME/VERSION/{MODEL_FILE}")
     if name and len(found) == 1 and Path(found[0][1].place).is_file():
         return [(name, found[0][1])]

@@ -103,6 +103,8 @@ def _convert(config: Any, folder: Path) -> ModelConfig:
         raise BadDataError(f"max_batch_size must be 0 or more, not {config.max_batch_size}")
     policy, dynamic, sequence = config.version_policy, config.dynamic_batching, config.sequence_batching
     queue = dynamic.default_queue_policy
+    if config.name not in ("", folder.resolve().name):
+        unused.append("name")
     if queue.timeout_action != queue.REJECT:
         unused.append("dynamic_batching.default_queue_policy.timeout_action")
     delay = max(each.max_queue_delay_microseconds for each in (dynamic, sequence.direct, sequence.oldest))
@@ -122,7 +124,7 @@ def _convert(config: Any, folder: Path) -> ModelConfig:
 
 
 def _inside(name: str, setting: str) -> str:
-    if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
+    if PurePath(name).is_absolute() or ".." in PurePath(name).parts or "\0" in name:
         raise BadDataError(f"{setting} is {name!r}, which leads out of its folder. Give a file's name.")
     return name
 
@@ -141,7 +143,9 @@ def _tensor(entry: Any) -> TensorConfig:
     if reshape is not None and _runs(dims) != _runs(reshape):
         raise BadDataError(f"{entry.name!r} has the dims {list(dims)}, which cannot become {list(reshape)}")
     layout = entry.Format.Name(entry.format) if getattr(entry, "format", 0) else None
-    return TensorConfig(_datatype(entry, entry.name), dims, reshape, layout)
+    return TensorConfig(
+        _datatype(entry, entry.name), dims, reshape, layout, getattr(entry, "optional", False)
+    )
 
 
 def _runs(shape: tuple[int, ...]) -> list[int]:

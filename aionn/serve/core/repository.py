@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -66,12 +67,7 @@ class Repository:
 
     async def start(self) -> None:
         """It fails for a mistake in the arguments, or if no model at all can be served."""
-        models = await self._find()
-        for found in (found for each in models.values() for found in each):
-            if not found.place.startswith("hf://") and not await anyio.Path(found.place).exists():
-                raise aionn.BadDataError(
-                    f"{found.place!r} does not exist. Give a file, a folder or an hf:// name."
-                )
+        models = await self._find(at_start=True)
         for flag, named in (("--columns", self._options.columns), ("--base", self._options.bases)):
             if unknown := [name for name in named if name not in models]:
                 raise aionn.BadDataError(f"{flag} names {unknown[0]!r}, but the models are {list(models)}")
@@ -120,9 +116,9 @@ class Repository:
     def _names(self) -> list[str]:
         return [name for name, _ in (*self._loaded, *self._catalogue.problems)]
 
-    async def _find(self) -> dict[str, list[Found]]:
+    async def _find(self, *, at_start: bool = False) -> dict[str, list[Found]]:
         try:
-            return await anyio.to_thread.run_sync(find_models, self._arguments)
+            return await anyio.to_thread.run_sync(partial(find_models, self._arguments, at_start=at_start))
         except OSError as error:
             raise aionn.BadDataError(f"the models cannot be listed: {error}") from error
 
@@ -137,8 +133,8 @@ class Repository:
         for version in sorted(wanted, reverse=True):
             try:
                 await self._serve(name, version, wanted[version])
-            except aionn.AionnError as error:
-                failures[str(version)] = error
+            except Exception as error:
+                failures[str(version)] = log.as_internal_error(error)
         if not failures or any((name, version) in self._loaded for version in wanted):
             for key in sorted(key for key in self._loaded if key[0] == name and key[1] not in wanted):
                 del self._loaded[key]

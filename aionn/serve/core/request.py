@@ -26,9 +26,9 @@ class Parameters(Struct, gc=False):
     binary_data_output: bool = False
     timeout: Annotated[_Count, Meta(description="Microseconds. 0 is none.")] = 0
     priority: Annotated[_Count, Meta(description="1 is high, 2 medium, more is low. 0 is the default.")] = 0
-    sequence_id: Annotated[int, Meta(ge=0)] | Annotated[str, Meta(max_length=128)] = 0
-    sequence_start: bool = False
-    sequence_end: bool = False
+    sequence_id: Annotated[int, Meta(ge=0)] | Annotated[str, Meta(max_length=128)] | None = 0
+    sequence_start: bool | None = False
+    sequence_end: bool | None = False
 
 
 class TensorParameters(Struct, gc=False):

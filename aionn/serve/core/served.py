@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import anyio
 import numpy as np
 
-from aionn import AionnError, BadDataError, CompiledModel, MissedDeadlineError, Priority
+from aionn import AionnError, BadDataError, CompiledModel, MissedDeadlineError, Priority, ResultCode
 from aionn.concurrency import loops
 from aionn.concurrency.signals import Signal
 from aionn.serve.core.admission import Ticket
@@ -80,6 +80,7 @@ class Served:
             Sequences(model, config.sequences, limits) if model.state or config.sequences else None
         )
         self.created = int(time())
+        self._is_lazy = not model.loaded
         self.warm = False
         self._users = 0
         self._unused: anyio.Event | None = None
@@ -97,6 +98,11 @@ class Served:
     @property
     def ready(self) -> bool:
         return self.warm and self.model.alive
+
+    @property
+    def failed_to_load(self) -> bool:
+        """Of a lazy model. Had it been loaded at the start, it would not be on offer."""
+        return self._is_lazy and not self.model.loaded and not self.model.alive
 
     @property
     def why_not_ready(self) -> str:
@@ -120,7 +126,7 @@ class Served:
         allowed = own if own < timeout else timeout
         left = None if allowed == math.inf else allowed - (perf_counter() - began)
         priority = _PRIORITIES.get(parameters.priority or config.priority, Priority.LOW)
-        if signature.is_adapted and type(request.inputs) is dict:
+        if signature.is_adapted:
             request.inputs = signature.to_model(request.inputs)
         try:
             values: Mapping[str, Any]
@@ -157,6 +163,9 @@ class Served:
             # Only the made-up inputs are at fault, so real requests may well succeed.
             self._log("serve.warm_up_refused", error)
         except AionnError as error:
+            if error.code is ResultCode.RESOURCE_EXHAUSTED_TRANSIENT and self.model.loaded:
+                self.warm = True  # A busy server must still be able to take a new model.
+                return
             self._log("serve.warm_up_failed", error)
             raise
         self.warm = True
@@ -198,8 +207,8 @@ def _answer_bytes(value: Any, as_binary: bool) -> int:
     """About what an output and its encoded form take together."""
     if type(value) is np.ndarray:
         if value.dtype.hasobject:
-            return value.size * STRING_BYTES
+            return value.size * STRING_BYTES + 2 * sum(map(len, value.flat))
         return value.nbytes if as_binary else value.nbytes + value.size * TEXT_BYTES
-    if isinstance(value, list) and value:
-        return len(value) * _answer_bytes(value[0], as_binary=False)
+    if isinstance(value, list):
+        return sum([_answer_bytes(item, as_binary=False) for item in value])
     return STRING_BYTES * len(value) if isinstance(value, dict) else 0

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import contextvars
 import hashlib
 import hmac
 import math
 import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import Any, Literal
 
+import anyio
 from msgspec import Struct
 
 from aionn import AionnError, BadDataError
+from aionn.concurrency import loops
+from aionn.concurrency.signals import Signal
 from aionn.serve.core import metrics
 from aionn.serve.core.admission import Load
 from aionn.serve.core.catalogue import Catalogue
@@ -29,6 +34,8 @@ from aionn.serve.core.pacing import Pacer
 from aionn.serve.core.served import probe
 
 Manager = Callable[[str], Awaitable[object]]
+
+LIGHT_LIMITS = Limits(body_bytes=1024, transfer_seconds=10)
 
 
 class Question(Struct):
@@ -56,6 +63,7 @@ class Server:
     """It lives on one event loop.
 
     Attributes:
+        light_load: The requests that run no model, which must get in when `load` is full.
         statuses: How many inference requests each protocol has answered, by its own codes.
         managers: What serves a request to "load" or "unload" a model.
         ask_peers: Gets the answers of the other processes behind the same port.
@@ -70,11 +78,19 @@ class Server:
         self.is_guarded = token is not None
         self.catalogue = Catalogue()
         self.load = Load(limits)
+        self.light_load = Load(LIGHT_LIMITS)
+        self.closing = anyio.Event()
         self.pacer = Pacer()
         self.statuses: dict[str, Counter[Any]] = {"http": Counter()}
         self.managers: dict[str, Manager] = {}
         self.ask_peers: Callable[[Question], Awaitable[list[Answer]]] = _no_peers
         self._token_digest = _digest((token or "").encode())
+
+    def close(self) -> None:
+        """It is about to end, and waits for no client any longer."""
+        self.closing.set()
+        self.load.close()
+        self.light_load.close()
 
     def check_token(self, authorization: bytes) -> None:
         scheme, _, token = authorization.partition(b" ")
@@ -114,7 +130,9 @@ class Server:
             raise RequestError(400, "a model is loaded from its own source. Send no config and no files.")
         if action not in self.managers:
             raise RequestError(400, f"this server does not {action} models on request")
-        await self._ask_all(Question(action, name))
+        # In a task of its own: if a client that leaves could stop it, processes and versions would differ.
+        change = partial(self._ask_all, Question(action, name))
+        await loops.result_of(loops.TaskStarter().start(change, contextvars.copy_context(), Signal()))
 
     async def answer(self, question: Question) -> Answer:
         """For this process alone."""
@@ -144,6 +162,8 @@ class Server:
         chosen = catalogue.choose(question.name, question.version)
         if topic == "statistics":
             return Answer(statistics=list(map(statistics_of, chosen)))
+        if topic == "ready" and question.name is None:
+            chosen = [served for served in chosen if not served.failed_to_load] or chosen
         await probe(chosen)
         problems = dict(catalogue.problems) if topic == "index" else {}
         entries = []

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from aionn import BadDataError, CompiledModel, OpFailedError, TensorSpec
-from aionn.inputs import nearest_hint
+from aionn.inputs import Records, nearest_hint
 from aionn.serve.core.config import ModelConfig, TensorConfig
 from aionn.serve.core.datatypes import can_be_sent, content_of, datatype_of
 from aionn.types.tensors import Array, Shape, shape_fits
@@ -29,6 +29,13 @@ class Signature:
         controls = config.sequences.controls if config.sequences else {}
         for name in controls:
             _find(model.inputs, name, "control_input")
+        for name, state in (config.sequences.states if config.sequences else {}).items():
+            initial = state.for_input(spec := _find(model.inputs, name, "state"))
+            if initial.dtype != spec.dtype or not shape_fits(initial.shape, spec.shape):
+                raise BadDataError(
+                    f"its config declares the state {name!r} as {datatype_of(initial.dtype)} "
+                    f"{list(initial.shape)}, but the model has {spec}"
+                )
         inputs = {k: spec for k, spec in model.inputs.items() if k not in model.state and k not in controls}
         outputs = {k: spec for k, spec in model.outputs.items() if k not in model.state.values()}
         for spec in inputs.values():
@@ -44,6 +51,9 @@ class Signature:
             spec.kind == "tensor" and len(spec.shape or ()) == len(_inner(each)) + 1
             for spec, each in declared
         )
+        declared = [(spec, self._with_implied_reshape(spec, each)) for spec, each in declared]
+        self._inputs = {spec.name: each for spec, each in declared[: len(config.inputs)]}
+        self._outputs = {spec.name: each for spec, each in declared[len(config.inputs) :]}
         seen = [self._seen(spec, each) for spec, each in declared]
         self.inputs = inputs | {spec.name: spec for spec in seen[: len(config.inputs)]}
         self.outputs = {spec.name: spec for spec in seen[len(config.inputs) :]} or outputs
@@ -51,28 +61,47 @@ class Signature:
         self.has_rows = self._adds_rows or (
             not declared and bool(self.listed) and all(map(_has_rows, [*self.listed, *self.outputs.values()]))
         )
+        for spec in (inputs[each.name] for each in self.listed) if config.max_batch_size > 1 else ():
+            if spec.shape is not None and not _has_rows(spec):
+                raise BadDataError(
+                    f"its config has a max_batch_size, but its input {spec.name!r} is a {spec}"
+                )
         self.is_adapted = bool(declared or config.max_batch_size)
 
-    def to_model(self, inputs: dict[str, Array]) -> dict[str, Array]:
-        config, adapted = self._config, dict(inputs)
+    def to_model(self, inputs: dict[str, Array] | Records) -> dict[str, Array] | Records:
+        if isinstance(inputs, Records):
+            self._check_rows({len(inputs)})
+            return inputs
+        adapted = dict(inputs)
         for name, value in inputs.items():
-            if (each := config.inputs.get(name)) is not None:
+            if (each := self._inputs.get(name)) is not None:
                 if not shape_fits(value.shape, self.inputs[name].shape):
                     wanted = [-1] * self._adds_rows + list(each.dims)
                     raise BadDataError(
                         f"input {name!r} has shape {list(value.shape)}, but the model's config wants {wanted}"
                     )
                 adapted[name] = self._reshaped(value, each.dims, _inner(each))
-            if value.ndim and 0 < config.max_batch_size < len(value):
-                raise BadDataError(
-                    f"input {name!r} has {len(value)} rows, and the model's max_batch_size is "
-                    f"{config.max_batch_size}. Send fewer at a time."
-                )
+        if self._adds_rows:
+            self._check_rows(
+                {len(inputs[spec.name]) for spec in self.listed if np.ndim(inputs.get(spec.name))}
+            )
         return adapted
+
+    def _check_rows(self, counts: set[int]) -> None:
+        config, rows = self._config, max(counts, default=1)
+        if len(counts) > 1:
+            raise BadDataError(f"the inputs have {sorted(counts)} rows. Give all the same batch size.")
+        if config.sequences is not None and rows != 1:
+            raise BadDataError(f"a request of a sequence must have one row, not {rows}")
+        if 0 < config.max_batch_size < rows:
+            raise BadDataError(
+                f"the request has {rows} rows, and the model's max_batch_size is {config.max_batch_size}. "
+                "Send fewer at a time."
+            )
 
     def from_model(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
         adapted = dict(values)
-        for name, each in self._config.outputs.items():
+        for name, each in self._outputs.items():
             if each.reshape is not None and (value := values.get(name)) is not None:
                 if not shape_fits(np.shape(value), self._shape(each.reshape)):
                     raise OpFailedError(
@@ -91,10 +120,19 @@ class Signature:
         opened = (size for size, declared in zip(sizes, old, strict=True) if declared < 0)
         return value.reshape([*rows, *(next(opened) if size < 0 else size for size in new)])
 
+    def _with_implied_reshape(self, spec: TensorSpec, config: TensorConfig) -> TensorConfig:
+        """Triton's `dims` cannot be empty, so a scalar has ones."""
+        is_scalar = spec.shape is not None and len(spec.shape) == self._adds_rows
+        return replace(config, reshape=()) if is_scalar and set(_inner(config)) == {1} else config
+
     def _seen(self, spec: TensorSpec, config: TensorConfig) -> TensorSpec:
         content, inner = content_of(spec), self._shape(_inner(config))
         if content.kind != "tensor":
             raise BadDataError(f"its config declares {spec.name!r} as a tensor, but it is a {spec}")
+        if config.is_optional and spec.required:
+            raise BadDataError(
+                f"its config makes {spec.name!r} optional, but the model has no default for it"
+            )
         fits = content.shape is None or (
             len(content.shape) == len(inner)
             and all(b in (None, a) for a, b in zip(content.shape, inner, strict=True) if type(a) is int)

@@ -45,12 +45,13 @@ Method = Callable[[Any], Awaitable[None]]
 
 
 class Service:
-    """Every method is served as a stream, which is the same on the wire. So the token is checked, and a
-    request admitted, before its message is read."""
+    """Every method is served as a stream, which is the same on the wire. So the token is checked before any
+    message is read, and so are the limits of a call that has only one."""
 
     def __init__(self, server: Server) -> None:
         self._server = server
         self._catalogue = server.catalogue
+        self._streams = 0
         self._codes = server.statuses["grpc"] = Counter[str]()
 
     def handler(self) -> grpc.GenericRpcHandler:
@@ -101,7 +102,8 @@ class Service:
         asked, answer = (getattr(service_pb2, each.name) for each in (types.input_type, types.output_type))
 
         async def method(context: Any) -> None:
-            data = await context.read()
+            with contextlib.closing(Ticket(self._server.light_load)) as ticket:
+                data = await _read(context, ticket)
             document = msgspec.to_builtins(await describe(_parse(asked, data)))
             await context.write(json_format.ParseDict(document, answer()).SerializeToString())
 
@@ -109,11 +111,7 @@ class Service:
 
     async def _infer_once(self, context: Any) -> None:
         with self._ticket(context) as ticket:
-            data = None
-            with ticket.transfer():
-                data = await context.read()
-            if data is None:
-                raise ticket.cut_short("the request came too slowly")
+            data = await _read(context, ticket)
             answer = await self._infer(_parse(service_pb2.ModelInferRequest, data, ticket), ticket, context)
             await _write(context, answer, ticket)
 
@@ -140,6 +138,9 @@ class Service:
                     await asyncio.wait([before])
                 await _write(context, reply, ticket)
 
+        if self._streams >= self._server.limits.requests:
+            raise RequestError(429, f"the server has {self._streams} open streams. Close one, or try later.")
+        self._streams += 1
         try:
             async with asyncio.TaskGroup() as group:
                 latest, room = None, asyncio.Semaphore(_STREAM_DEPTH)
@@ -150,6 +151,8 @@ class Service:
                     await parsed.wait()
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
+        finally:
+            self._streams -= 1
 
     async def _infer(
         self, message: Any, ticket: Ticket, context: Any, parsed: asyncio.Event | None = None
@@ -208,6 +211,12 @@ def _parse(kind: Any, data: Any, ticket: Ticket | None = None) -> Any:
         return kind.FromString(data)
     except DecodeError as error:
         raise BadDataError(f"the message is not a valid {kind.__name__}: {error}") from None
+
+
+async def _read(context: Any, ticket: Ticket) -> Any:
+    with ticket.transfer():
+        return await context.read()
+    raise ticket.load.cut_short("the request came too slowly")
 
 
 async def _write(context: Any, message: Any, ticket: Ticket | None) -> None:

@@ -48,7 +48,7 @@ async def receive_rest(message: Message, receive: Receive, ticket: Ticket) -> by
             # It may have been dropped just as this message came, and then has no ticket to go on with.
             await anyio.lowlevel.checkpoint_if_cancelled()
         raise ClientGoneError
-    raise ticket.cut_short(f"the request's body came too slowly: {len(body)} bytes of it had arrived")
+    raise ticket.load.cut_short(f"the request's body came too slowly: {len(body)} bytes of it had arrived")
 
 
 def inflate(body: Body, encoding: bytes, ticket: Ticket) -> Steps[Body]:

@@ -8,7 +8,7 @@ import contextvars
 import inspect
 import threading
 import weakref
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import anyio
@@ -19,6 +19,7 @@ from starlette.types import Receive
 from aionn.serve.core.failures import ClientGoneError
 
 T = TypeVar("T")
+A = TypeVar("A")
 
 _ROUND_SECONDS = 0.02
 
@@ -37,45 +38,45 @@ async def while_connected(request: Request, work: Awaitable[T]) -> T:
         if isinstance(error, ClientDisconnect):
             raise ClientGoneError from None
         raise
-    return await watched(request.receive, work)
+    return await watched(work, disconnection, request.receive)
 
 
-async def watched(receive: Receive, work: Awaitable[T]) -> T:
-    """`while_connected`, for a request whose body has been read."""
+async def watched(work: Awaitable[T], trouble: Callable[[A], Awaitable[Exception]], argument: A) -> T:
+    """Await `work`. If `trouble(argument)` returns an error first, cancel it and raise that."""
     try:
         task = asyncio.current_task()
     except RuntimeError:
         task = None
     if task is None:
-        return await _watched_on_any_loop(receive, work)
+        return await _watched_on_any_loop(work, trouble, argument)
     watch = _Watch()
-    watch.task, watch.receive, watch.earlier_cancellations = task, receive, task.cancelling()
+    watch.task, watch.trouble, watch.argument, earlier = task, trouble, argument, task.cancelling()
     waiting = _rounds.join(task.get_loop(), watch)
     try:
         return await work
     except asyncio.CancelledError:
         # Anyone else's cancellation must go on, also if it came at the same time as ours.
-        if watch.fired and task.cancelling() <= watch.earlier_cancellations + 1:
-            raise ClientGoneError from None
+        if watch.error is not None and task.cancelling() <= earlier + 1:
+            raise watch.error from None
         raise
     finally:
         waiting.discard(watch)
         if watch.listener is not None:
             watch.listener.cancel()
-            if watch.fired:
+            if watch.error is not None:
+                watch.error = None  # It has this frame in its traceback.
                 task.uncancel()
 
 
 class _Watch:
     task: asyncio.Task[Any]
-    receive: Receive
-    earlier_cancellations: int
-    fired = False
+    trouble: Callable[[Any], Awaitable[Exception]]
+    argument: Any
+    error: Exception | None = None
     listener: asyncio.Task[None] | None = None
 
     async def listen(self) -> None:
-        await _disconnection(self.receive)
-        self.fired = True
+        self.error = await self.trouble(self.argument)
         self.task.cancel()
 
 
@@ -110,23 +111,27 @@ def _begin(watches: set[_Watch]) -> None:
 _rounds = _Rounds()
 
 
-async def _watched_on_any_loop(receive: Receive, work: Awaitable[T]) -> T:
+async def _watched_on_any_loop(
+    work: Awaitable[T], trouble: Callable[[A], Awaitable[Exception]], argument: A
+) -> T:
     async def listen() -> None:
-        await _disconnection(receive)
+        failures.append(await trouble(argument))
         group.cancel_scope.cancel()
 
-    failure: Exception = ClientGoneError()
+    failures: list[Exception] = []
     async with anyio.create_task_group() as group:
         group.start_soon(listen)
         try:
             return await work
         except Exception as error:  # Raised outside the group, which would wrap it.
-            failure = error
+            failures.append(error)
         finally:
             group.cancel_scope.cancel()
-    raise failure
+    raise failures.pop()
 
 
-async def _disconnection(receive: Receive) -> None:
+async def disconnection(receive: Receive) -> Exception:
+    """For a request whose body has been read."""
     while (await receive())["type"] != "http.disconnect":
         await anyio.lowlevel.checkpoint()
+    return ClientGoneError()

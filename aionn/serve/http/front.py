@@ -14,25 +14,21 @@ from starlette.types import Receive, Scope, Send
 
 from aionn.serve.core.admission import Load, Ticket
 from aionn.serve.core.failures import ClientGoneError, RequestError, quoted, report
-from aionn.serve.core.limits import Limits
 from aionn.serve.core.observing import in_trace, log_access
 from aionn.serve.core.pacing import STEP_BYTES
-from aionn.serve.core.server import Server
+from aionn.serve.core.server import LIGHT_LIMITS, Server
 from aionn.serve.core.tensors import Parts
 from aionn.serve.http.body import body_too_large, inflate, read_length, receive_rest
-from aionn.serve.http.connection import watched
+from aionn.serve.http.connection import disconnection, watched
 from aionn.serve.http.messages import HttpRequest, Reply, Route, failure_reply, plain_failure
 
 # No path of a route is longer, and so the cache of paths stays small.
 _LONGEST_PATH = 1024
-# For the routes that do no work, which must answer when the others are overloaded.
-_LIGHT_LIMITS = Limits(body_bytes=1024, transfer_seconds=10)
 
 
 class HttpFront:
     def __init__(self, server: Server, routes: Sequence[Route]) -> None:
         self._server = server
-        self._light = Load(_LIGHT_LIMITS)
         self._statuses = server.statuses["http"]
         self._patterns = [
             (re.compile(re.sub(r"{(\w+)}", r"(?P<\1>[^/]+)", route.path)), route) for route in routes
@@ -70,14 +66,14 @@ class HttpFront:
                 if route is None or method not in route.methods:
                     problem = (404, "Not Found") if route is None else (405, "Method Not Allowed")
                     raise _no_route(*problem, method, path)
-                load = server.load if route.does_work else self._light
+                load = server.load if route.does_work else server.light_load
                 body: Any = b""
                 if method == "POST":
                     declared = read_length("Content-Length", headers.get(b"content-length", b"0"))
                     if declared > load.limits.body_bytes:
                         raise body_too_large(load.limits)
                     # A client that sends no body holds nothing, so it is admitted only once it does.
-                    message = await receive()
+                    message = await watched(receive(), self._silence, load)
                     ticket = Ticket(load, client[1])
                     body = message.get("body")
                     # With all that it has declared, there is no need to wait for the message that says so.
@@ -90,9 +86,9 @@ class HttpFront:
                         body = await server.pacer.finish(inflate(body, encoding, ticket))
                 else:
                     # Not among the others, so that no flood of those keeps a probe out.
-                    ticket = Ticket(Load(_LIGHT_LIMITS))
+                    ticket = Ticket(Load(LIGHT_LIMITS))
                 answering = route.handler(HttpRequest(root, headers, parameters, body, ticket))
-                reply = await (watched(receive, answering) if route.does_work else answering)
+                reply = await (watched(answering, disconnection, receive) if route.does_work else answering)
             except Exception as error:
                 status, text = report(error, path[:200])
                 reply = failure_reply(status, self._failures.get(path[:4], plain_failure)(status, text))
@@ -120,6 +116,11 @@ class HttpFront:
                 ticket.close()
             if server.access_log:
                 log_access(client[0], method, path, status, began)
+
+    async def _silence(self, load: Load) -> Exception:
+        with anyio.move_on_after(load.limits.transfer_seconds):
+            await self._server.closing.wait()
+        return load.cut_short("the request's body did not come")
 
     def _search(self, path: str) -> tuple[Route | None, Mapping[str, str]]:
         for pattern, route in self._patterns:
@@ -175,7 +176,7 @@ async def _send_events(reply: Reply, ticket: Ticket, receive: Receive, send: Sen
 
     try:
         async with contextlib.aclosing(events):
-            await watched(receive, send_all())
+            await watched(send_all(), disconnection, receive)
     except ClientGoneError:
         return 499
     await send({"type": "http.response.body", "body": b""})

@@ -25,6 +25,7 @@ from aionn.serve.v2.schema import RecordsRequest
 _SCHEMA = documents.Schema(msgspec.json.Decoder(RecordsRequest), '{"records": [{"age": 41, "city": null}]}')
 # What a byte of JSON may take as Python's objects, in a table of short numbers.
 _GROWTH = 4
+_MOST_COLUMNS = 10_000
 
 
 def parse_records(body: Body, signature: Signature, ticket: Ticket) -> Steps[Request]:
@@ -43,6 +44,8 @@ def parse_records(body: Body, signature: Signature, ticket: Ticket) -> Steps[Req
         for record in records:
             if type(record) is not dict:
                 raise BadDataError(f"record {count} must be an object of columns, not {quoted(record)}")
+            if len(record) > _MOST_COLUMNS:
+                raise too_large(f"record {count} is over the limit of {_MOST_COLUMNS} columns")
             if not count:
                 columns = {name: [] for name in record}
             elif odd := record.keys() ^ columns.keys():
