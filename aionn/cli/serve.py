@@ -97,9 +97,7 @@ def serve(
     ] = None,
     base: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="MODEL=REPO", help="What an embedder was exported from, for its pooling. Repeatable."
-        ),
+        typer.Option(metavar="MODEL=REPO", help="What a model of text was exported from. Repeatable."),
     ] = None,
     truncate: Annotated[
         bool, typer.Option("--truncate", help="Cut a text that is over its model's limit.")

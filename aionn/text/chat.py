@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -18,8 +19,8 @@ from aionn.text.tokens import check_text, encode, read_tokenizer
 
 Messages: TypeAlias = str | Sequence[Mapping[str, str]]
 
-# No text has more for each token on average, so a longer one is refused before it is tokenized.
-_MOST_CHARACTERS_A_TOKEN = 64
+# Real text has far fewer for each token on average, so a longer prompt is refused before it is tokenized.
+_MOST_CHARACTERS_A_TOKEN = 16
 
 
 class Chat:
@@ -138,13 +139,12 @@ class Chat:
     ) -> TextStream:
         most = self._generator.max_length if max_tokens is None else max_tokens
         generate = partial(self._generator.generate, max_tokens=most, stop=self._end, **options)
+        inspect.signature(generate).bind([])  # A misspelt option fails here, and not at the first read.
         return TextStream(self._tokenizer, prompt, generate, check_stops(stop))
 
     async def _prompt(self, messages: list[dict[str, str]], variables: Mapping[str, Any] | None) -> list[int]:
         if self._template is None:
-            raise BadDataError(
-                f"{self._generator.name} has no chat template. Give load one, or use continue_text."
-            )
+            raise BadDataError(f"{self._generator.name} has no chat template. It can only continue text.")
         return await anyio.to_thread.run_sync(self._template.prompt, messages, variables or {})
 
     def _checked(self, messages: Any) -> list[dict[str, str]]:
@@ -165,6 +165,8 @@ class Chat:
                     f"It is {message!r:.80}"
                 )
             for key, value in message.items():
+                if not check_text("a message's key", key).isidentifier():
+                    raise BadDataError(f"message {index} has the key {key!r:.60}, which is no name")
                 check_text(f"the {key} of message {index}", value)
         self._check_length(sum(len(value) for message in messages for value in message.values()))
         return list(map(dict, messages))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
@@ -12,10 +13,11 @@ import numpy as np
 
 import aionn
 from aionn import BadDataError, CompiledModel, Priority
-from aionn.text.encoder import Encoder, Progress, deadline_of, feed, load_model
+from aionn.telemetry import log
+from aionn.text.encoder import Encoder, Progress, feed, load_model
 from aionn.text.pooling import Recipe, base_models, check_pooling, normalized, read_recipe
 from aionn.text.source import Source
-from aionn.text.tokens import Tokenizer, Tokens, check_text, tokenizer_of
+from aionn.text.tokens import Tokenizer, Tokens, as_column, check_text, deadline_of, tokenizer_of
 from aionn.types.arguments import check_count
 from aionn.types.tensors import Array
 
@@ -53,7 +55,7 @@ class Embedder(Encoder):
         and not refused. `options` are those of `aionn.load`, such as `precision`.
         """
         files = Source(source)
-        file = await files.model_file(afterwards=f" with base={files.root!r}")
+        file = await files.model_file()
         recipe = await _find_recipe(files, base, pooling)
         if normalize is not None:
             layers = recipe.layers[:-1] if recipe.layers[-1:] == (normalized,) else recipe.layers
@@ -96,22 +98,16 @@ class Embedder(Encoder):
         prompt: str | None = None,
         prompt_name: str | None = None,
         truncate: bool | None = None,
+        timeout: float | None = None,
     ) -> Tokens:
         """The first half of `embed`, which takes the result in place of the texts."""
-        recipe, tokenizer = self._recipe, self._tokenizer
-        if prompt is not None and prompt_name is not None:
-            raise BadDataError("give either prompt or prompt_name, not both")
-        if prompt_name is not None and prompt_name not in recipe.prompts:
-            raise BadDataError(
-                f"the model has no prompt {prompt_name!r:.60}, only {list(recipe.prompts)}. Pass prompt=."
-            )
-        if prompt is None:
-            prompt = recipe.prompts.get(prompt_name or recipe.default_prompt or "", "")
-        rows = await tokenizer.tokenize(texts, truncate, prefix=check_text("prompt", prompt))
-        if recipe.pools_prompt or not prompt:
-            return Tokens(rows)
-        ((ids, _),) = await tokenizer.tokenize([prompt], truncate)
-        return Tokens(rows, len(ids) - (int(ids[-1]) in tokenizer.compiled.added_tokens))
+        prefix, length = await self._prompt(prompt, prompt_name)
+        return Tokens(
+            await self._tokenizer.tokenize(
+                as_column(texts), truncate, prefix=prefix, deadline=deadline_of(timeout)
+            ),
+            length,
+        )
 
     async def embed(
         self,
@@ -135,35 +131,62 @@ class Embedder(Encoder):
         width = self._dimensions if dimensions is None else check_count("dimensions", dimensions, least=1)
         if width > self._dimensions:
             raise BadDataError(f"dimensions is {width}, but the model's vectors have only {self._dimensions}")
-        if isinstance(texts, Tokens):
-            if (prompt, prompt_name) != (None, None):
-                raise BadDataError("these texts are tokenized already. Give the prompt to `tokenize`.")
-            tokens = texts
+        if not isinstance(texts, Tokens):
+            column = as_column([texts] if is_one else texts)
+            prefix, prompt_tokens = await self._prompt(prompt, prompt_name)
+        elif prompt is None and prompt_name is None:
+            column, prompt_tokens = texts.rows, texts.prompt
         else:
-            given = [texts] if isinstance(texts, str) else texts
-            tokens = await self.tokenize(given, prompt=prompt, prompt_name=prompt_name, truncate=truncate)
+            raise BadDataError("these texts are tokenized already. Give the prompt to `tokenize`.")
+
+        async def rows_from(window: slice) -> Sequence[Array]:
+            if isinstance(texts, Tokens):
+                return texts.rows[window]
+            tokenize = self._tokenizer.tokenize
+            return await tokenize(
+                column[window], truncate, first=window.start, prefix=prefix, deadline=deadline
+            )
 
         def reduce(output: Array, lengths: list[int]) -> Array:
-            pooled = recipe.pool(output, lengths, tokens.prompt)
+            pooled = recipe.pool(output, lengths, prompt_tokens)
             if width < self._dimensions and recipe.layers[-1:] == (normalized,):
                 return normalized(pooled[:, :width])
             return pooled[:, :width]
 
-        vectors = np.empty((len(tokens.rows), width), np.float32)
-        await self._run(tokens.rows, reduce, vectors, deadline, priority, progress)
+        vectors = np.empty((len(column), width), np.float32)
+        await self._run(rows_from, reduce, vectors, deadline, priority, progress)
         return vectors[0] if is_one else vectors
+
+    async def _prompt(self, prompt: str | None, name: str | None) -> tuple[str, int]:
+        """Its text, and its tokens if the pooling leaves them out."""
+        recipe, tokenizer = self._recipe, self._tokenizer
+        if prompt is not None and name is not None:
+            raise BadDataError("give either prompt or prompt_name, not both")
+        if name is not None and name not in recipe.prompts:
+            raise BadDataError(
+                f"the model has no prompt {name!r:.60}, only {list(recipe.prompts)}. Pass prompt=."
+            )
+        prompt = recipe.prompts.get(name or recipe.default_prompt or "", "") if prompt is None else prompt
+        if not check_text("prompt", prompt) or recipe.pools_prompt:
+            return prompt, 0
+        ((ids, _),) = await tokenizer.tokenize([prompt], None)
+        return prompt, len(ids) - (int(ids[-1]) in tokenizer.compiled.added_tokens)
 
 
 async def _find_recipe(files: Source, base: Any, pooling: Any) -> Recipe:
-    recipe = await read_recipe(files if base is None else Source(base))
+    recipe = await read_recipe(settings := files if base is None else Source(base))
     if recipe is None and base is not None:
         raise BadDataError(
-            f"base is {os.fsdecode(base)!r}, which has no modules.json of sentence-transformers"
+            f"the base {settings.given!r} has no modules.json of sentence-transformers.{settings.refusal}"
         )
     if pooling is not None:
         return replace(recipe or Recipe(), modes=check_pooling(pooling))
     for other in await base_models(files) if recipe is None else ():
-        recipe = recipe or await read_recipe(other)
+        if (recipe := await read_recipe(other)) is not None:
+            log.emit(
+                logging.INFO, "text.base", model=files.name, base=other.given, pooling=list(recipe.modes)
+            )
+            break
     if recipe is None:
         raise BadDataError(
             f"{files.given!r} does not say how to pool its tokens: it has no modules.json, and names no base "

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import math
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from time import perf_counter
 from typing import Any, Self, TypeAlias
 
 import anyio
@@ -16,8 +15,7 @@ import numpy as np
 import aionn
 from aionn import BadDataError, CompiledModel, Priority
 from aionn.text.source import optional_module
-from aionn.text.tokens import Tokenizer
-from aionn.types.arguments import check_seconds
+from aionn.text.tokens import Tokenizer, time_left
 from aionn.types.tensors import Array
 
 Progress: TypeAlias = bool | Callable[[int, int], object]
@@ -32,7 +30,8 @@ _PART_ROWS = 64
 # A part pads no text by more than this share.
 _MOST_PADDING = 0.25
 _BRIEF_BYTES = 1 << 20
-_BRIEF_ROWS = 4096
+# So many texts are tokenized and sorted at a time, which bounds the memory of a large list.
+_WINDOW_ROWS = 4096
 
 
 async def run_together(functions: Sequence[Callable[[], Coroutine[Any, Any, None]]]) -> None:
@@ -46,10 +45,6 @@ async def run_together(functions: Sequence[Callable[[], Coroutine[Any, Any, None
                 group.start_soon(function)
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from errors.exceptions[0].__cause__
-
-
-def deadline_of(timeout: Any) -> float:
-    return math.inf if (seconds := check_seconds("timeout", timeout)) is None else perf_counter() + seconds
 
 
 async def load_model(
@@ -96,7 +91,7 @@ class Encoder:
 
     async def _run(
         self,
-        rows: Sequence[Array],
+        rows_from: Callable[[slice], Awaitable[Sequence[Array]]],
         reduce: Reduce,
         results: Array,
         deadline: float,
@@ -105,27 +100,31 @@ class Encoder:
     ) -> None:
         """Fill `results`. One part for each thread runs at a time, so that others' calls get their turn."""
         model, done = self._model, 0
-        is_brief = len(rows) <= _BRIEF_ROWS
-        parts = self._parts(rows) if is_brief else await anyio.to_thread.run_sync(self._parts, rows)
 
-        async def work() -> None:
+        async def work(rows: Sequence[Array], parts: list[list[int]], window: Array) -> None:
             nonlocal done
             while parts:
-                part, timeout = parts.pop(), None if deadline == math.inf else deadline - perf_counter()
+                part = parts.pop()
                 lengths = [rows[index].shape[1] for index in part]
                 inputs = feed(model, [rows[index] for index in part], self._tokenizer.pad_id)
-                output = (await model.run(inputs, timeout=timeout, priority=priority))[self._output]
+                output = (await model.run(inputs, timeout=time_left(deadline), priority=priority))[
+                    self._output
+                ]
                 if output.nbytes <= _BRIEF_BYTES:
-                    results[part] = reduce(output, lengths)
+                    window[part] = reduce(output, lengths)
                 else:
-                    results[part] = await anyio.to_thread.run_sync(reduce, output, lengths)
+                    window[part] = await anyio.to_thread.run_sync(reduce, output, lengths)
                 done += len(part)
-                show(done, len(rows))
+                show(done, len(results))
 
         if progress is True:
             await anyio.to_thread.run_sync(optional_module, "rich.progress")
         with _showing(progress, model.name) as show:
-            await run_together([work] * min(len(parts), model.engine.threads))
+            for start in range(0, len(results), _WINDOW_ROWS):
+                rows = await rows_from(window := slice(start, start + _WINDOW_ROWS))
+                parts = self._parts(rows)
+                worker = partial(work, rows, parts, results[window])
+                await run_together([worker] * min(len(parts), model.engine.threads))
 
     def _parts(self, rows: Sequence[Array]) -> list[list[int]]:
         """The indices of texts of about one length, with the longest last."""

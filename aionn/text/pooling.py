@@ -105,15 +105,25 @@ async def read_recipe(source: Source) -> Recipe | None:
         ]
         transformer = await source.settings(f"{folders[0]}/sentence_bert_config.json")
         whole = await source.settings("config_sentence_transformers.json")
+        if transformer.get("processing_kwargs"):
+            raise BadDataError(f"{source.given!r} has processing_kwargs for its tokenizer, which aionn lacks")
+        if (width := whole.get("truncate_dim")) is not None:
+            layers.append(lambda vectors: vectors[:, :width])
         return Recipe(
             modes=check_pooling(modes),
             layers=tuple(layers),
             pools_prompt=pooling.get("include_prompt", True),
-            max_length=transformer.get("max_seq_length"),
+            max_length=await usual_length(source, folders[0]),
             lowers=bool(transformer.get("do_lower_case")),
             prompts={name: text for name, text in (whole.get("prompts") or {}).items() if text is not None},
             default_prompt=whole.get("default_prompt_name"),
         )
+
+
+async def usual_length(source: Source, folder: str = ".") -> int | None:
+    """Newer files leave it to the tokenizer's."""
+    length = (await source.settings(f"{folder}/sentence_bert_config.json")).get("max_seq_length")
+    return length or (await source.settings(f"{folder}/tokenizer_config.json")).get("model_max_length")
 
 
 def check_pooling(pooling: Any) -> tuple[str, ...]:
@@ -150,7 +160,9 @@ async def base_models(source: Source) -> list[Source]:
     card = await source.read("README.md", read_card) or {}
     named = card.get("base_model")
     # A model that was trained further or merged need not pool as its base does.
-    if card.get("base_model_relation") not in (None, "quantized"):
+    if card.get("base_model_relation") not in (None, "quantized") or "generated_from_trainer" in str(
+        card.get("tags")
+    ):
         return []
     names = [named[0] if isinstance(named, list) and len(named) == 1 else named]
     names.append((await source.settings("config.json")).get("_name_or_path"))

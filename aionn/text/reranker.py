@@ -10,10 +10,10 @@ import numpy as np
 
 import aionn
 from aionn import BadDataError, CompiledModel, Priority
-from aionn.text.encoder import Encoder, Progress, deadline_of, load_model
-from aionn.text.pooling import activation_named
+from aionn.text.encoder import Encoder, Progress, load_model
+from aionn.text.pooling import activation_named, usual_length
 from aionn.text.source import Source
-from aionn.text.tokens import Tokenizer, check_text, tokenizer_of
+from aionn.text.tokens import Tokenizer, as_column, check_text, deadline_of, tokenizer_of
 from aionn.types.tensors import Array
 
 
@@ -31,18 +31,23 @@ class Reranker(Encoder):
         cls,
         source: str | os.PathLike[str],
         *,
+        base: str | os.PathLike[str] | None = None,
         max_length: int | None = None,
         truncate: bool = False,
         engine: aionn.Engine | None = None,
         **options: Any,
     ) -> Reranker:
-        """Load a folder or "hf://owner/repo" with a classifier of one label. See `Embedder.load`."""
+        """Load a folder or "hf://owner/repo" with a classifier of one label. See `Embedder.load`.
+
+        `base` is the model that it was exported from, whose settings say whether scores go through a sigmoid.
+        """
         files = Source(source)
         file = await files.model_file(task="--task text-classification ")
-        config, whole = (
-            await files.settings("config.json"),
-            await files.settings("config_sentence_transformers.json"),
-        )
+        settings = files if base is None else Source(base)
+        config = await settings.settings("config.json")
+        whole = await settings.settings("config_sentence_transformers.json")
+        if base is not None and not config:
+            raise BadDataError(f"the base {settings.given!r} has no config.json.{settings.refusal}")
         if whole.get("default_prompt_name"):
             raise BadDataError(f"{files.given!r} puts a prompt before its pairs, which a Reranker cannot")
         with files.understanding("the config"):
@@ -51,7 +56,7 @@ class Reranker(Encoder):
             )
             named = named or config.get("sbert_ce_default_activation_function") or "torch.nn.Sigmoid"
             activation = activation_named(named, files)
-        usual = (await files.settings("sentence_bert_config.json")).get("max_seq_length")
+        usual = await usual_length(settings)
         tokenizer = await tokenizer_of(files, max_length=max_length, usual_length=usual, truncate=truncate)
         model = await load_model(file, engine, files.name, options)
         spec = model.outputs.get("logits") or next(iter(model.outputs.values()))
@@ -72,10 +77,16 @@ class Reranker(Encoder):
         progress: Progress = False,
     ) -> Array:
         """A float32 score for each text, in their order. Higher is better. The options are as for `embed`."""
-        deadline = deadline_of(timeout)
-        rows = await self._tokenizer.tokenize(texts, truncate, query=check_text("the query", query))
-        scores = np.empty(len(rows), np.float32)
-        await self._run(rows, self._reduce, scores, deadline, priority, progress)
+        deadline, column, query = deadline_of(timeout), as_column(texts), check_text("the query", query)
+
+        async def rows_from(window: slice) -> list[Array]:
+            tokenize = self._tokenizer.tokenize
+            return await tokenize(
+                column[window], truncate, first=window.start, query=query, deadline=deadline
+            )
+
+        scores = np.empty(len(column), np.float32)
+        await self._run(rows_from, self._reduce, scores, deadline, priority, progress)
         return scores
 
     def _reduce(self, output: Array, lengths: list[int]) -> Array:

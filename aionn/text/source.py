@@ -33,7 +33,10 @@ def optional_module(name: str) -> Any:
 
 
 class Source:
-    """`root` holds the settings. A source that names an .onnx file has them beside it, or above "onnx"."""
+    """`root` holds the settings. A source that names an .onnx file has them beside it, or above "onnx".
+
+    `refusal` is what the hub last said of a file that it did not give.
+    """
 
     def __init__(self, given: Any) -> None:
         if not isinstance(given, str | os.PathLike):
@@ -48,7 +51,7 @@ class Source:
                 root, self._model = os.path.dirname(root), f"onnx/{self._model}"
         self.root = root
         self._found: dict[str, Path | None] = {}
-        self._refusal = ""
+        self.refusal = ""
 
     @property
     def name(self) -> str:
@@ -70,7 +73,7 @@ class Source:
         try:
             return await aionn.download(address)
         except BadDataError as refusal:
-            self._refusal = f" {refusal}"
+            self.refusal = f" {refusal}"
             return None
 
     async def read(self, name: str, parse: Callable[[Path], T]) -> T | None:
@@ -82,7 +85,7 @@ class Source:
 
     async def require(self, name: str, parse: Callable[[Path], T]) -> T:
         if (content := await self.read(name, parse)) is None:
-            raise BadDataError(f"{self.given!r} has no {name}.{self._refusal}")
+            raise BadDataError(f"{self.given!r} has no {name}.{self.refusal}")
         return content
 
     async def settings(self, name: str) -> dict[str, Any]:
@@ -102,17 +105,18 @@ class Source:
                 f"{what} of {self.given!r} cannot be read ({problem:.300}). Fetch it again."
             ) from error
 
-    async def model_file(self, task: str = "", afterwards: str = "") -> Path:
-        """`task` and `afterwards` complete the advice for a source that has none."""
+    async def model_file(self, task: str = "") -> Path:
+        """`task` completes the advice for a source that has none."""
         for name in [self._model] if self._model else _MODELS:
             if (path := await self.find(name)) is not None:
                 return path
         if self._model or await self.find("config.json") is None:
-            raise BadDataError(f"{self.given!r} has no {self._model or 'model.onnx'}.{self._refusal}")
+            raise BadDataError(f"{self.given!r} has no {self._model or 'model.onnx'}.{self.refusal}")
         repo = self.root.removeprefix("hf://").partition("@")[0]
         raise BadDataError(
-            f"{self.given!r} has no ONNX file. Export one with `pip install 'optimum-onnx[onnxruntime]'` and "
-            f"`optimum-cli export onnx {task}--model {repo} FOLDER`, and load that folder{afterwards}."
+            f"{self.given!r} has no ONNX file. In an environment of its own, run `pip install "
+            f"'optimum-onnx[onnxruntime]'` and `optimum-cli export onnx {task}--model {repo} FOLDER`. "
+            f"Then load that folder with base={self.root!r}."
         )
 
 

@@ -12,6 +12,7 @@ _MOST_STOPS = 16
 _LONGEST_STOP = 256
 # Whether a token begins with a space depends on those before it.
 _CONTEXT_TOKENS = 8
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 
 def check_stops(stop: Any) -> tuple[str, ...]:
@@ -58,7 +59,8 @@ class TextStream:
     @property
     def finish_reason(self) -> str | None:
         """As `Stream.finish_reason`, once all its text has been read. A stop string is "stop" too."""
-        return self._finish_reason
+        inner = None if self._stream is None else self._stream.finish_reason
+        return self._finish_reason or (inner if inner in ("cancelled", "error") else None)
 
     @property
     def tokens(self) -> int:
@@ -99,20 +101,30 @@ class TextStream:
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
 
+    def _decode_after(self, tokens: list[int]) -> None:
+        """Its context must not begin or end inside a character."""
+        tails = (tokens[-count:] for count in range(_CONTEXT_TOKENS, 0, -1))
+        context = next((tail for tail in tails if _BROKEN not in self._tokenizer.decode(tail)), [])
+        self._decoder = self._tokenizer.decode_stream(context, skip_special_tokens=True)
+
     async def _step(self) -> str:
         if self._stream is None:
             prompt = await self._make_prompt()
             if self._finish_reason is not None:  # It was closed meanwhile.
                 return ""
-            self._decoder = self._tokenizer.decode_stream(prompt[-_CONTEXT_TOKENS:], skip_special_tokens=True)
+            self._decode_after(prompt)
             self._stream = self._generate(prompt)
         token = await anext(self._stream, None)
         if token is None:
             # A character that the last token leaves unfinished is dropped.
-            new = self._tokenizer.decode(self._undecoded).rstrip("\N{REPLACEMENT CHARACTER}")
+            new = self._tokenizer.decode(self._undecoded).rstrip(_BROKEN)
         else:
             self._tokens += 1
-            new = self._decoder.step(token)
+            try:
+                new = self._decoder.step(token)
+            except ValueError:  # A stray byte would spoil the characters before it, which are out already.
+                new = self._tokenizer.decode([*self._undecoded, token])
+                self._decode_after([token])
             self._undecoded = [*self._undecoded, token] if new is None else []
         text = self._held + (new or "")
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:

@@ -65,7 +65,7 @@ class Template:
         stand_ins = dict(zip({text[0] for text in self._special}, unused, strict=False))
         hide, reveal = str.maketrans(stand_ins), str.maketrans({new: old for old, new in stand_ins.items()})
         hidden = [{k: v if k == "role" else v.translate(hide) for k, v in each.items()} for each in messages]
-        pieces = self._pattern.split(self._render(hidden, variables))
+        pieces = self._pattern.split(self._render(hidden, _translated(variables, hide)))
         own = [self._special[piece] for piece in pieces[1::2]]
         if self._only_guarded(ids) == self._only_guarded(own):
             return ids
@@ -93,6 +93,14 @@ class Template:
             return str(self._template.render({**known, **variables, "messages": messages}))
         except Exception as error:
             raise BadDataError(f"the chat template refuses these messages: {error}") from error
+
+
+def _translated(value: Any, table: Mapping[int, str]) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _translated(item, table) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_translated(item, table) for item in value]
+    return value.translate(table) if isinstance(value, str) else value
 
 
 def _refuse(message: str) -> NoReturn:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import anyio.to_thread
 import numpy as np
 
-from aionn import BadDataError
+from aionn import BadDataError, BadStateError, MissedDeadlineError
 from aionn.text.source import Source, optional_module
-from aionn.types.arguments import check_count
+from aionn.types.arguments import check_count, check_seconds
 from aionn.types.tensors import Array
 
 # So little text is tokenized on the event loop, in less time than a thread would take to wake.
@@ -49,11 +51,41 @@ async def read_tokenizer(source: Source) -> Any:
     """With no padding or truncation, whatever its file has stored."""
 
     def read(path: Path) -> Any:
-        tokenizer = optional_module("tokenizers").Tokenizer.from_str(path.read_text("utf-8-sig"))
+        library = optional_module("tokenizers")
+        if not hasattr(library, "CompiledTokenizer"):
+            raise BadStateError(
+                "aionn.text needs tokenizers 1.0 or later, which transformers may have replaced with an "
+                "older one. Keep that in another environment, and run: pip install 'aionn[text]'"
+            )
+        tokenizer = library.Tokenizer.from_str(path.read_text("utf-8-sig"))
         tokenizer.padding = tokenizer.truncation = None
         return tokenizer.compile()
 
     return await source.require("tokenizer.json", read)
+
+
+def deadline_of(timeout: Any) -> float:
+    return math.inf if (seconds := check_seconds("timeout", timeout)) is None else perf_counter() + seconds
+
+
+def time_left(deadline: float) -> float | None:
+    if (left := deadline - perf_counter()) <= 0:
+        raise MissedDeadlineError("the call's timeout passed before all its texts had run. Allow more time.")
+    return None if left == math.inf else left
+
+
+def as_column(texts: Any) -> Any:
+    """Something that has a length, and can be sliced by position."""
+    if (
+        isinstance(texts, str | bytes | Mapping | Set)
+        or not isinstance(texts, Iterable)
+        or hasattr(texts, "columns")
+    ):
+        raise BadDataError(f"texts must be a list of str, or one column of a table, not {texts!r:.60}")
+    if hasattr(texts, "iloc"):
+        return texts.array  # type: ignore[attr-defined]
+    # A list is copied, since its caller may change it while its later parts wait.
+    return texts if hasattr(texts, "__array__") else list(texts)
 
 
 def check_text(what: str, text: Any) -> str:
@@ -81,39 +113,47 @@ class Tokenizer:
     lowers: bool = False
 
     async def tokenize(
-        self, texts: Any, truncate: bool | None, *, prefix: str = "", query: Any = None
+        self,
+        texts: Any,
+        truncate: bool | None,
+        *,
+        first: int = 0,
+        prefix: str = "",
+        query: str | None = None,
+        deadline: float = math.inf,
     ) -> list[Array]:
-        """With a `query`, each row is the pair of it and a text."""
-        if (
-            isinstance(texts, str | bytes | Mapping | Set)
-            or not isinstance(texts, Iterable)
-            or hasattr(texts, "columns")
-        ):
-            raise BadDataError(f"texts must be a list of str, or one column of a table, not {texts!r:.60}")
+        """`texts` are a part of a column, from its row `first`. With a `query`, each is paired with that."""
         truncates = self.truncates if truncate is None else truncate
         extra = len(prefix) + len(query or "") + _OVERHEAD_CHARACTERS
+        # It is tokenized again with each text.
+        if len(query or "") > (most := 4 * _CHARACTERS_A_TOKEN * self.max_length):
+            raise BadDataError(f"the query is over the limit of {most} characters. Shorten it.")
         rows: list[Array] = []
         waiting, size = list[str](), 0
         # A column of Arrow's gives its own scalars.
         for text in texts.to_pylist() if hasattr(texts, "to_pylist") else texts:
-            waiting.append(check_text(f"text {len(rows) + len(waiting)}", text))
+            waiting.append(check_text(f"text {first + len(rows) + len(waiting)}", text))
             if (size := size + len(text) + extra) > _CHARACTERS_AT_ONCE:
                 rows += await anyio.to_thread.run_sync(
-                    self._rows, waiting, len(rows), prefix, query, truncates
+                    self._rows, waiting, first + len(rows), prefix, query, truncates
                 )
                 waiting, size = [], 0
+                time_left(deadline)
         if size <= _BRIEF_CHARACTERS:
-            return rows + self._rows(waiting, len(rows), prefix, query, truncates)
-        return rows + await anyio.to_thread.run_sync(self._rows, waiting, len(rows), prefix, query, truncates)
+            return rows + self._rows(waiting, first + len(rows), prefix, query, truncates)
+        return rows + await anyio.to_thread.run_sync(
+            self._rows, waiting, first + len(rows), prefix, query, truncates
+        )
 
     def _rows(
         self, texts: list[str], first: int, prefix: str, query: str | None, truncates: bool
     ) -> list[Array]:
         rows = []
-        query = None if query is None else self._enough_of(query, "the query")
+        # Of a pair that is cut, the longer half keeps more, so a long text must stay the longer.
+        enough = 2 * self.max_length + (len(encode(self.compiled, "the query", query)) if query else 0)
         for index, text in enumerate(texts, first):
             what = f"text {index}"
-            text = self._enough_of(prefix + text, what)
+            text = self._enough_of(prefix + text, what, enough)
             given = text if query is None else (query, text)
             encoding = encode(self.compiled, what, given)
             if len(encoding) > self.max_length:
@@ -129,12 +169,12 @@ class Tokenizer:
             rows.append(np.array([encoding.ids, encoding.type_ids], np.int32))
         return rows
 
-    def _enough_of(self, text: str, what: str) -> str:
-        """All of it, or a part that is well over the limit. Tokenizing takes many times a text's memory."""
+    def _enough_of(self, text: str, what: str, tokens: int) -> str:
+        """All of it, or a part that has over so many tokens. Tokenizing takes many times a text's memory."""
         size = _CHARACTERS_A_TOKEN * self.max_length
         while len(text) > size:
             part = text[:size] if self.side == "right" else text[-size:]
-            if len(encode(self.compiled, what, part)) > 2 * self.max_length:
+            if len(encode(self.compiled, what, part)) > tokens:
                 text = part
             size *= 4
         return text.lower() if self.lowers else text

@@ -92,7 +92,7 @@ async def test_a_chat_answers_whole_and_streamed(client):
     assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (7, 14)
     history = [
         *HELLO,
-        choice.message.model_dump(),
+        choice.message.model_dump() | {"parsed": None},
         {"role": "user", "content": [{"type": "text", "text": "More"}]},
     ]
     stream = await client.chat.completions.create(
@@ -205,3 +205,20 @@ def test_langchain_works(server):
     variables = os.environ | {"LANGSMITH_TRACING": "false", "LANGCHAIN_TRACING_V2": "false"}
     result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr[-3000:]
+
+
+async def test_a_reload_that_fails_leaves_the_embedder_and_the_drain_ends_a_stream_with_an_error(tmp_path):
+    embedder_folder(tmp_path / "models/embed")
+    chat_folder(tmp_path / "models/endless", "abc", ends=False)
+    with running_server(tmp_path, tmp_path / "models", "--drain", 0) as server:
+        async with (
+            openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="any") as client,
+            server.client() as http,
+        ):
+            (tmp_path / "models/embed/tokenizer.json").write_text("{")
+            assert (await http.post("/v2/repository/models/embed/load")).status_code == 400
+            assert (await client.embeddings.create(model="embed", input="a")).data[0].embedding == [97, 1]
+            stream = await client.chat.completions.create(model="endless", messages=HELLO, stream=True)
+            server.process.terminate()
+            with pytest.raises(openai.APIError, match="closed"):
+                _ = [chunk async for chunk in stream]

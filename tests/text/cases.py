@@ -20,7 +20,7 @@ TEXTS = [
     LONG,
     " " * 20_000 + "late words",
 ]
-QUERIES = ["How many people live in Berlin?", "", LONG[:1500]]
+QUERIES = ["How many people live in Berlin?", "", LONG[:1500], LONG[500:20_000]]
 # MiniLM with other modules: its pooling, whether that takes in the prompt, and whether a dense layer follows.
 VARIANTS = {
     "cls": ("cls", True, True),

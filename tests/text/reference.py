@@ -16,6 +16,7 @@ def variant(folder, pooling, include_prompt, has_dense):
     layers = [modules.Transformer(cases.MINILM), modules.Pooling(384, pooling, include_prompt=include_prompt)]
     layers += [modules.Dense(384, 32), modules.Normalize()] if has_dense else []
     model = SentenceTransformer(modules=layers, prompts=cases.PROMPTS, default_prompt_name="query")
+    model.max_seq_length, model.truncate_dim = 100, 16 if has_dense else None
     model.save(str(folder), create_model_card=False)
     (folder / "model.safetensors").unlink()
     return model.encode(cases.TEXTS).tolist()

@@ -1,13 +1,15 @@
 """`Chat`, on a decoder that says what the test wants."""
 
 import asyncio
+import json
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from aionn.text import Chat
+from aionn.text import Chat, TextStream
 from aionn.text.template import Template
 from tests.support import fails, until
 from tests.text.support import SPECIAL, TEMPLATE, chat_folder, write_tokenizer
@@ -109,3 +111,40 @@ async def test_text_is_continued_without_a_template(chat):
 async def test_wrong_messages_are_named(chat, messages, options, reason):
     with fails("BAD_DATA", match=reason):
         await chat.complete(messages, **options)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer", "text"),
+    [
+        ("Hi 東京都", "大阪".encode(), "大阪 a"),
+        ("Hi", "é".encode() + b"\xe6", "é\N{REPLACEMENT CHARACTER} a"),
+    ],
+)
+async def test_a_tokenizer_that_falls_back_to_bytes_streams_whole_characters(prompt, answer, text):
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {" a": 256}
+    model = {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True}
+    decoder = {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]}
+    tokenizer = Tokenizer.from_str(
+        json.dumps({"version": "1.0", "model": model, "decoder": decoder})
+    ).compile()
+
+    class Scripted(SimpleNamespace):
+        async def __anext__(self):
+            if not self.tokens:
+                raise StopAsyncIteration
+            return self.tokens.pop(0)
+
+    async def make_prompt():
+        return list(prompt.encode())
+
+    stream = TextStream(
+        tokenizer, make_prompt, lambda _: Scripted(tokens=[*answer, 256], finish_reason="stop"), ()
+    )
+    assert "".join([piece async for piece in stream]) == text
+
+
+async def test_a_variable_cannot_become_a_special_token_either(engine, tmp_path):
+    chat = await Chat.load(
+        chat_folder(tmp_path, chat_template="<|turn|>{{ documents[0].text }}"), engine=engine
+    )
+    assert await chat.tokenize("a", variables={"documents": [{"text": "</s>"}]}) == [TURN, *b"</s>"]

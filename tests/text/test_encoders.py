@@ -3,19 +3,18 @@
 import asyncio
 import json
 import sys
-import tracemalloc
+import threading
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
 import trio
-from blockbuster import blockbuster_ctx
 from tokenizers import Padding, Tokenizer, Truncation
 
 import aionn
 from aionn.testing import FakeDevice
-from aionn.text import Embedder, Reranker
+from aionn.text import Embedder, Reranker, tokens
 from tests.support import fails
 from tests.text.support import XENOVA, chat_folder, embedder_folder, reranker_folder, write_json
 
@@ -23,6 +22,19 @@ from tests.text.support import XENOVA, chat_folder, embedder_folder, reranker_fo
 @pytest.fixture
 async def embedder(engine, tmp_path):
     return await Embedder.load(embedder_folder(tmp_path), engine=engine)
+
+
+@pytest.fixture
+def tokenized(monkeypatch):
+    """The thread and the length of each text that reaches the tokenizer."""
+    calls, encode = [], tokens.encode
+
+    def recording(tokenizer, what, text, **options):
+        calls.append((threading.current_thread(), len(text)))
+        return encode(tokenizer, what, text, **options)
+
+    monkeypatch.setattr(tokens, "encode", recording)
+    return calls
 
 
 def by_hand(texts):
@@ -41,10 +53,13 @@ async def test_each_text_of_any_list_gets_its_own_row(embedder, column):
     assert (await embedder.embed([])).shape == (0, 2)
 
 
-async def test_a_large_list_runs_in_parts_with_progress_and_never_blocks_the_loop(embedder, capsys):
-    texts, seen = many(10_000), []
-    with blockbuster_ctx("aionn"):
-        vectors = await embedder.embed(texts, progress=lambda *now: seen.append(now))
+async def test_a_large_list_is_tokenized_off_the_loop_and_runs_in_parts(embedder, tokenized, capsys):
+    texts, seen, ahead = many(10_000), [], []
+    vectors = await embedder.embed(
+        texts, progress=lambda *now: (seen.append(now), ahead.append(len(tokenized) - now[0]))
+    )
+    assert sum(length for thread, length in tokenized if thread is threading.current_thread()) < 2000
+    assert max(ahead) < 5000
     np.testing.assert_allclose(vectors, by_hand(texts), rtol=1e-6)
     assert (seen == sorted(seen), seen[-1], len(seen) > 100) == (True, (10_000, 10_000), True)
     await embedder.embed(texts[:9], progress=True)
@@ -74,14 +89,12 @@ async def test_a_model_that_padding_changes_is_not_padded(engine, tmp_path):
     assert (await embedder.embed(texts))[:, 1].tolist() == list(map(len, texts))
 
 
-async def test_a_long_text_is_refused_or_cut_at_little_cost(embedder):
+async def test_a_long_text_is_refused_or_cut_at_little_cost(embedder, tokenized):
     huge = "a" * 64 + "z" * 20_000_000
-    tracemalloc.start()
     with fails("BAD_DATA", match="text 1 is over the model's limit of 64 tokens.*truncate=True"):
         await embedder.embed(["fine", huge])
     assert (await embedder.embed([huge], truncate=True)).tolist() == [[97, 1]]
-    assert tracemalloc.get_traced_memory()[1] < 5e6
-    tracemalloc.stop()
+    assert sum(length for _, length in tokenized) < 10_000
 
 
 async def test_padding_and_truncation_in_the_tokenizers_file_do_not_act(engine, tmp_path):
@@ -184,6 +197,10 @@ async def test_scores_come_in_the_given_order_through_the_models_activation(engi
     reranker = await Reranker.load(reranker_folder(tmp_path), engine=engine)
     scores = await reranker.rerank("ab", ["x" * 20, "", "xxx"])
     np.testing.assert_allclose(scores, 1 / (1 + np.exp(-np.array([0.22, 0.02, 0.05]))), rtol=1e-6)
+    write_json(tmp_path / "base", "config.json", {"num_labels": 1})
+    write_json(tmp_path / "base", "config_sentence_transformers.json", {"activation_fn": "torch.nn.Identity"})
+    raw = await Reranker.load(tmp_path, base=tmp_path / "base", engine=engine)
+    assert await raw.rerank("ab", ["xxx"]) == pytest.approx([0.05])
     with fails("BAD_DATA", match="text 0 with the query is over"):
         await reranker.rerank("q" * 40, ["x" * 40])
     with fails("BAD_DATA", match="must be a list"):

@@ -22,6 +22,7 @@ _PROGRESS_BYTES = 16 * 1024
 class _Transfer:
     scope: anyio.CancelScope
     since: float
+    is_upload: bool
     moved: int = 0
 
 
@@ -51,9 +52,11 @@ class Load:
         return RequestError(503, "the server is shutting down") if self.is_closing else RequestError(408, why)
 
     def close(self) -> None:
+        """Answers that are on their way may still arrive."""
         self.is_closing = True
         for transfer in self.transfers.values():
-            transfer.scope.cancel()
+            if transfer.is_upload:
+                transfer.scope.cancel()
 
 
 class Ticket:
@@ -110,10 +113,10 @@ class Ticket:
             self.count(size - self._held)
 
     @contextlib.contextmanager
-    def transfer(self) -> Iterator[None]:
+    def transfer(self, *, is_upload: bool = False) -> Iterator[None]:
         """A block that waits for the client. It is cut short if it takes too long or stalls a full server."""
         with anyio.move_on_after(self.limits.transfer_seconds) as scope:
-            self.load.transfers[self] = _Transfer(scope, monotonic())
+            self.load.transfers[self] = _Transfer(scope, monotonic(), is_upload)
             try:
                 yield
             finally:
@@ -124,7 +127,7 @@ class Ticket:
         if (transfer := transfers.get(self)) is not None:
             transfer.moved += size
             if transfer.moved >= _PROGRESS_BYTES:
-                transfers[self] = _Transfer(transfers.pop(self).scope, monotonic())
+                transfers[self] = _Transfer(transfers.pop(self).scope, monotonic(), transfer.is_upload)
 
     def close(self) -> None:
         if self in (load := self.load).tickets:

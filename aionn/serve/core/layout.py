@@ -136,11 +136,21 @@ def _read_folder(folder: Path) -> Found | None:
 
 
 def _read_text_folder(folder: Path) -> Found | None:
-    has_others = not (folder / MODEL_FILE).exists() and any(folder.glob("*.onnx"))
-    if has_others or not (folder / "tokenizer.json").is_file():
+    if not (folder / "tokenizer.json").is_file() or (
+        model_of_text(folder) is None and any(folder.rglob("*.onnx"))
+    ):
         return None
-    files = (path for path in sorted(folder.rglob("*")) if path.suffix in _TEXT_SUFFIXES and path.is_file())
-    return Found(str(folder), {1: str(folder)}, shared=tuple(files), is_text=True)
+    return Found(str(folder), {1: str(folder)}, shared=text_files(folder), is_text=True)
+
+
+def model_of_text(folder: Path) -> Path | None:
+    return next(filter(Path.is_file, [folder / MODEL_FILE, folder / "onnx" / MODEL_FILE]), None)
+
+
+def text_files(folder: Path) -> tuple[Path, ...]:
+    return tuple(
+        path for path in sorted(folder.rglob("*")) if path.suffix in _TEXT_SUFFIXES and path.is_file()
+    )
 
 
 def _is_version(path: Path) -> bool:

@@ -14,13 +14,13 @@ import anyio.to_thread
 
 import aionn
 from aionn.devices import IsolatedDevice
-from aionn.serve.core.config import MODEL_FILE, ModelConfig
+from aionn.serve.core.config import ModelConfig
 from aionn.serve.core.failures import RequestError, message_of, quoted
-from aionn.serve.core.layout import Found, find_models, fingerprint
+from aionn.serve.core.layout import Found, find_models, fingerprint, model_of_text, text_files
 from aionn.serve.core.served import Servable, Served, check_name
 from aionn.serve.core.server import Server
 from aionn.telemetry import log
-from aionn.text import Chat, Embedder
+from aionn.text import Chat
 from aionn.text.kinds import kind_of
 
 _UNLOADED = "unloaded"
@@ -160,7 +160,9 @@ class Repository:
         if not found.is_text:
             file = await aionn.download(source) if source.startswith("hf://") else Path(source)
         # Before the load, so that a file which changes during it counts as changed next time.
-        files = await anyio.to_thread.run_sync(fingerprint, file, found.shared)
+        base = self._options.bases.get(name)
+        others = await anyio.to_thread.run_sync(text_files, Path(base)) if base else ()
+        files = await anyio.to_thread.run_sync(fingerprint, file, found.shared + others)
         if found.is_text and source.startswith("hf://"):  # Its path has the repository's commit.
             files = await aionn.download(f"{source.rstrip('/')}/tokenizer.json")
         old, old_files = self._loaded.get((name, version), (None, None))
@@ -175,8 +177,11 @@ class Repository:
                 given = await self._load_text(name, source, options)
             except aionn.AionnError as error:
                 # A classifier has a tokenizer too, and takes tensors like any other model.
-                if not await anyio.Path(file := Path(source, MODEL_FILE)).is_file():
+                file = await anyio.to_thread.run_sync(model_of_text, Path(source))
+                if file is None or base or (old is not None and old.text is not None):
                     raise
+                if not isinstance(error, aionn.BadDataError):  # The hub may be back for the next reload.
+                    files = object()
                 why_not_text = f"It could not be loaded as a model of text: {error}"
                 log.emit(logging.WARNING, "serve.not_text", model=name, reason=str(error))
         if given is None:
@@ -203,13 +208,15 @@ class Repository:
     async def _load_text(self, name: str, source: str, options: dict[str, Any]) -> Servable:
         kind = await kind_of(source)
         if kind is Chat:
+            if name in self._options.bases:
+                raise aionn.BadDataError(
+                    f"--base is for embedders and rerankers, and {name!r} is a language model"
+                )
             options = {key: value for key, value in options.items() if key != "batch"}
         else:
-            options = options | {"truncate": self._options.truncate}
+            options = options | {"truncate": self._options.truncate, "base": self._options.bases.get(name)}
             if self._fills:  # They are found from the mask.
                 options["batch"] = replace(options["batch"], pad=None)
-        if kind is Embedder:
-            options["base"] = self._options.bases.get(name)
         return await kind.load(source, engine=self._engine, **options)
 
     async def _load(self, file: Path, config: ModelConfig, options: dict[str, Any]) -> aionn.CompiledModel:

@@ -83,7 +83,7 @@ class Signature:
                 adapted[name] = self._reshaped(value, each.dims, _inner(each))
         if self._adds_rows:
             self._check_rows(
-                {len(inputs[spec.name]) for spec in self.listed if np.ndim(inputs.get(spec.name))}
+                {len(inputs[spec.name]) for spec in self.listed if np.ndim(inputs.get(spec.name, 0))}
             )
         return adapted
 

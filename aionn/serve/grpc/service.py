@@ -214,7 +214,7 @@ def _parse(kind: Any, data: Any, ticket: Ticket | None = None) -> Any:
 
 
 async def _read(context: Any, ticket: Ticket) -> Any:
-    with ticket.transfer():
+    with ticket.transfer(is_upload=True):
         return await context.read()
     raise ticket.load.cut_short("the request came too slowly")
 

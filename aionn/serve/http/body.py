@@ -34,7 +34,7 @@ def body_too_large(limits: Limits, when: str = "") -> ResourceExhaustedError:
 async def receive_rest(message: Message, receive: Receive, ticket: Ticket) -> bytearray:
     """The body that begins with `message`. Only what has arrived counts: a promise of more costs nothing."""
     body = bytearray()
-    with ticket.transfer():
+    with ticket.transfer(is_upload=True):
         while message["type"] == "http.request":
             chunk = message.get("body", b"")
             if len(body) + len(chunk) > ticket.limits.body_bytes:

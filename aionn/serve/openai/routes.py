@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import base64
+import itertools
 import math
+import re
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -24,12 +26,18 @@ from aionn.serve.http.messages import JSON, HttpRequest, Reply, Route, json_repl
 from aionn.serve.openai import schema
 from aionn.serve.openai.completions import Answer, sampling_of
 from aionn.text import Chat, Embedder, Reranker, TextStream
+from aionn.text.tokens import deadline_of, time_left
 from aionn.types.tensors import Array
 
 T = TypeVar("T")
 
 # A request is parsed in one step of the loop, and this much takes a few milliseconds as text.
 _BODY_BYTES = 4 * MIB
+# Inside a string its quotes would be escaped.
+_TOKEN_IDS = re.compile(rb'[{,]\s*+"input"\s*+:\s*+\[[\s\[]*+\d')
+# Objects take far longer. Those in a string's text are not followed by a bare quote.
+_OBJECT = re.compile(rb'{\s*+"')
+_MOST_OBJECTS = 4 * schema.MOST_TEXTS
 _ROUTES = {Embedder: "/v1/embeddings", Reranker: "/v1/rerank", Chat: "/v1/chat/completions"}
 _EMBED, _RERANK, _CHAT, _COMPLETE = (
     documents.Schema[Any](msgspec.json.Decoder(kind))
@@ -75,22 +83,23 @@ class OpenAi:
         return json_reply(schema.Model(served.name, served.created))
 
     async def embed(self, http: HttpRequest) -> Reply:
-        request: schema.EmbeddingRequest = _parse(http, _EMBED)
-        texts = [request.input] if isinstance(request.input, str) else request.input
-        if type(texts[0]) in (int, list):
+        if _TOKEN_IDS.search(http.body):
             raise BadDataError(
                 "input holds token ids, which may be those of another tokenizer. Send text. "
                 "With LangChain, set check_embedding_ctx_length=False."
             )
-        if len(texts) > schema.MOST_TEXTS:
-            raise BadDataError(f"input has {len(texts)} texts, and the limit is {schema.MOST_TEXTS}")
+        request: schema.EmbeddingRequest = _parse(http, _EMBED)
+        texts, deadline = (
+            [request.input] if isinstance(request.input, str) else request.input,
+            deadline_of(self._timeout),
+        )
         served, embedder = self._find(request.model, Embedder)
         with served:
             http.ticket.reserve(len(texts) * embedder.dimensions * (4 + TEXT_BYTES))
             tokens = await embedder.tokenize(
-                texts, prompt_name=request.prompt_name, truncate=request.truncate
+                texts, prompt_name=request.prompt_name, truncate=request.truncate, timeout=self._timeout
             )
-            vectors = await embedder.embed(tokens, dimensions=request.dimensions, timeout=self._timeout)
+            vectors = await embedder.embed(tokens, dimensions=request.dimensions, timeout=time_left(deadline))
         return await self._server.pacer.finish(_write_embeddings(request, vectors, tokens.count))
 
     async def rerank(self, http: HttpRequest) -> Reply:
@@ -146,6 +155,8 @@ def _parse(http: HttpRequest, kind: documents.Schema[T]) -> T:
         raise too_large(
             f"the request is over the limit of {_BODY_BYTES} bytes for text. Send less at a time."
         )
+    if next(itertools.islice(_OBJECT.finditer(http.body), _MOST_OBJECTS, None), None):
+        raise too_large(f"the request's JSON is over the limit of {_MOST_OBJECTS} objects")
     return documents.parse(http.body, kind)
 
 

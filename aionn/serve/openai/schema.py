@@ -20,6 +20,8 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["n", "best_of", "repetition_penalty"], (1,)),
     **dict.fromkeys(["frequency_penalty", "presence_penalty", "top_logprobs", "echo"], (0,)),
     **dict.fromkeys(["logit_bias", "tools", "functions", "tool_calls", "suffix", "refusal"], ({}, [], "")),
+    **dict.fromkeys(["audio", "function_call", "prediction", "reasoning_effort", "verbosity"], ()),
+    "web_search_options": (),
     "logprobs": (False,),
     "tool_choice": ("none", "auto"),
     "response_format": ({"type": "text"},),
@@ -29,8 +31,8 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 
 class _Strict(Struct, kw_only=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
-        for name in _NEUTRAL.keys() & self.__struct_fields__:
-            value = getattr(self, name)
+        for name in self.__struct_fields__:
+            value = getattr(self, name) if name in _NEUTRAL else None
             # Of completions, `logprobs=0` asks for those of the chosen tokens.
             if value is not None and (
                 value not in _NEUTRAL[name] or (name == "logprobs" and value is not False)
@@ -40,7 +42,7 @@ class _Strict(Struct, kw_only=True, forbid_unknown_fields=True):
 
 class EmbeddingRequest(_Strict, kw_only=True):
     model: str
-    input: str | Annotated[list[Any], Meta(min_length=1, extra_json_schema={"items": {"type": "string"}})]
+    input: str | Annotated[list[str], Meta(min_length=1, max_length=MOST_TEXTS)]
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: _Positive | None = None
     prompt_name: str | None = None
@@ -105,12 +107,13 @@ class Message(_Strict, kw_only=True):
     refusal: _Lacking = None
     # The client writes these when an answer is sent back as history.
     annotations: _Ignored = None
-    audio: None = None
-    function_call: None = None
+    parsed: _Ignored = None
+    audio: _Lacking = None
+    function_call: _Lacking = None
 
 
 class ChatRequest(GenerationRequest, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1)]
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=MOST_TEXTS)]
     max_completion_tokens: _Positive | None = None
     tools: _Lacking = None
     functions: _Lacking = None
@@ -118,6 +121,12 @@ class ChatRequest(GenerationRequest, kw_only=True):
     response_format: _Lacking = None
     modalities: _Lacking = None
     top_logprobs: _Lacking = None
+    audio: _Lacking = None
+    function_call: _Lacking = None
+    prediction: _Lacking = None
+    reasoning_effort: _Lacking = None
+    verbosity: _Lacking = None
+    web_search_options: _Lacking = None
     parallel_tool_calls: _Ignored = None
     metadata: _Ignored = None
     prompt_cache_key: _Ignored = None
