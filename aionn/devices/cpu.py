@@ -15,7 +15,7 @@ from aionn.devices.contract import Device, Program, RunContext
 from aionn.devices.cpu_sessions import UNSOUND_OPTIMIZERS, Sessions
 from aionn.devices.cpu_support import runs_correctly
 from aionn.devices.ort_arena import out_of_arena
-from aionn.devices.ort_runtime import QUIET, ort, run_error
+from aionn.devices.ort_runtime import ort, run_error, run_options
 from aionn.graph import Graph
 from aionn.graph.weights import OWN_BLOB
 from aionn.types.errors import AionnError
@@ -108,9 +108,3 @@ class CpuProgram(Program):
 
     def close(self) -> None:
         self.sessions.close()
-
-
-def run_options() -> Any:
-    options = ort.RunOptions()
-    options.log_severity_level = QUIET
-    return options

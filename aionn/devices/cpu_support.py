@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -21,10 +20,11 @@ from onnx import (
 
 from aionn.concurrency import process
 from aionn.devices.ort_faults import FAULTS, SUB_BYTE_INTEGERS, Operand, Suspect, is_faulty
-from aionn.devices.ort_runtime import QUIET, ort
+from aionn.devices.ort_runtime import ort, small_session_options
 from aionn.devices.signature import Signature, newest_opsets, schema_of, signature_of, sizes_of
 from aionn.graph import Graph
-from aionn.graph.nesting import GRAPH_ATTRIBUTES, contents_of, graphs_in, nodes_within
+from aionn.graph.declarations import tensor_type
+from aionn.graph.nesting import contents_of, nodes_of, subgraphs
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -98,10 +98,7 @@ def _takes(node: Signature) -> bool:
 def _loads(graph: GraphProto, opsets: Mapping[str, int]) -> bool:
     imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
     model = helper.make_model(graph, opset_imports=imports, ir_version=_PROBE_IR_VERSION)
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.enable_cpu_mem_arena = False
-    options.log_severity_level = QUIET
+    options = small_session_options()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     with process.native_call():
         try:
@@ -186,10 +183,10 @@ class _Search:
             op_type = node.op_type
             if op_type in FAULTS and node.domain in ("", "ai.onnx") and self._doubts(node, scopes):
                 return True
-            if op_type in _HAS_BODY:
-                bodies = (g for a in node.attribute if a.type in GRAPH_ATTRIBUTES for g in graphs_in(a))
-                if any(self.within(body.node, (_Scope(body), *scopes)) for body in bodies):
-                    return True
+            if op_type in _HAS_BODY and any(
+                self.within(body.node, (_Scope(body), *scopes)) for body in subgraphs(node)
+            ):
+                return True
         return False
 
     def _doubts(self, node: NodeProto, scopes: tuple[_Scope, ...]) -> bool:
@@ -212,14 +209,7 @@ class _Search:
     def _has_sub_byte_integers(self) -> bool:
         """Whether anything in the model can bring a value of such a type about."""
         model = self._model
-        nodes = nodes_within(itertools.chain(model.graph.node, *(body.node for body in model.functions)))
-        types = {a.i for node in nodes for a in node.attribute if a.name in _TYPE_ATTRIBUTES}
+        types = {a.i for node in nodes_of(model) for a in node.attribute if a.name in _TYPE_ATTRIBUTES}
         types |= {tensor.data_type for tensor in contents_of(model).tensors}
-        types |= {_element_type(value.type) for value in model.graph.input}
+        types |= {tensor.elem_type for value in model.graph.input if (tensor := tensor_type(value.type))}
         return not types.isdisjoint(SUB_BYTE_INTEGERS)
-
-
-def _element_type(kind: TypeProto) -> int:
-    while (form := kind.WhichOneof("value")) in ("optional_type", "sequence_type"):
-        kind = getattr(kind, form).elem_type
-    return kind.tensor_type.elem_type

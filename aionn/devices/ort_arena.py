@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from aionn.devices.ort_runtime import QUIET, ort
+from aionn.devices.ort_runtime import ort, run_options
 from aionn.devices.ort_values import Runner
 from aionn.types.errors import WorkCancelledError, over_memory_limit
 
@@ -53,8 +53,8 @@ def make_shrinkable(session: Any) -> None:
 
 def shrink(session: Any) -> None:
     """The runtime frees unused regions only at the end of a run, so this is one that ends at once."""
-    options = ort.RunOptions()
-    options.log_severity_level, options.terminate = QUIET, True
+    options = run_options()
+    options.terminate = True
     options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
     with contextlib.suppress(Exception):
         # Past the wrapper, which would insist on inputs.

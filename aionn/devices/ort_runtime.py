@@ -23,7 +23,16 @@ try:
 except (ImportError, AttributeError) as broken:
     raise ImportError(f"ONNX Runtime cannot be imported: {broken}. {_REPAIR}", name="onnxruntime") from broken
 
-__all__ = ["QUIET", "is_out_of_memory", "load_error", "ort", "reason", "run_error"]
+__all__ = [
+    "QUIET",
+    "is_out_of_memory",
+    "load_error",
+    "ort",
+    "reason",
+    "run_error",
+    "run_options",
+    "small_session_options",
+]
 
 # Failures reach the caller as exceptions, so the runtime need not print them too.
 QUIET = 4
@@ -33,6 +42,21 @@ _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:|Non-zero status code returned "
 )
 _SOURCE_LOCATION = re.compile(r"\S+\.(?:cc|cpp|h):\d+ (?:[^\n]*?\)(?: const)?(?: \[with [^\]]*\])? )?")
+
+
+def run_options() -> ort.RunOptions:
+    options = ort.RunOptions()
+    options.log_severity_level = QUIET
+    return options
+
+
+def small_session_options() -> ort.SessionOptions:
+    """With no threads and no arena, a session holds almost nothing and survives a fork."""
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.enable_cpu_mem_arena = False
+    options.log_severity_level = QUIET
+    return options
 
 
 def reason(error: Exception) -> str:

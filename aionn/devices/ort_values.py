@@ -17,7 +17,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from aionn.devices.ort_runtime import QUIET, ort
+from aionn.devices.ort_runtime import ort, small_session_options
 from aionn.types.errors import BadDataError, OpFailedError
 from aionn.types.tensors import Array, TensorSpec
 
@@ -264,9 +264,5 @@ def _small_session(
 ) -> ort.InferenceSession:
     graph = helper.make_graph(nodes, "convert", inputs, [output])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
-    options = ort.SessionOptions()
-    # With no threads and no arena, a cached session holds almost nothing and survives a fork.
-    options.intra_op_num_threads = 1
-    options.enable_cpu_mem_arena = False
-    options.log_severity_level = QUIET
+    options = small_session_options()
     return ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])

@@ -7,8 +7,8 @@ from time import perf_counter
 from typing import Any
 
 from aionn.concurrency.loops import this_thread
-from aionn.devices.cpu import run_options
 from aionn.devices.cpu_sessions import Sessions
+from aionn.devices.ort_runtime import run_options
 from aionn.execution.context import StepContext, Values
 from aionn.execution.stats import CallStats
 from aionn.telemetry.counters import Counters

@@ -50,7 +50,7 @@ def _bodies(model: ModelProto) -> list[tuple[str, GraphProto]]:
     return [(node.op_type, body) for node in nodes_of(model) for body in subgraphs(node)]
 
 
-def _tensor_type(declared: TypeProto) -> TypeProto.Tensor | None:
+def tensor_type(declared: TypeProto) -> TypeProto.Tensor | None:
     """That of a tensor, or of those in a sequence or an optional."""
     while (kind := declared.WhichOneof("value")) in ("sequence_type", "optional_type"):
         declared = getattr(declared, kind).elem_type
@@ -58,10 +58,10 @@ def _tensor_type(declared: TypeProto) -> TypeProto.Tensor | None:
 
 
 def _dimensions(declared: TypeProto) -> list[TensorShapeProto.Dimension]:
-    tensor = _tensor_type(declared)
+    tensor = tensor_type(declared)
     return [] if tensor is None else list(tensor.shape.dim)
 
 
 def _drop_shape(declared: TypeProto) -> None:
-    if (tensor := _tensor_type(declared)) is not None:
+    if (tensor := tensor_type(declared)) is not None:
         tensor.ClearField("shape")

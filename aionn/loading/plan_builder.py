@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,7 +23,7 @@ from aionn.execution.steps import ComputeStep
 from aionn.execution.stuck import StuckGate
 from aionn.execution.untyped import UntypedStep, is_untyped
 from aionn.graph import Graph
-from aionn.graph.nesting import nodes_within
+from aionn.graph.nesting import nodes_of
 from aionn.loading.cache import Cache
 from aionn.planning import Candidate, Plan, Step, partition, whole_plan
 from aionn.types.errors import (
@@ -137,13 +136,10 @@ class PlanBuilder:
 
     def _is_plain_cpu_work(self, graph: Graph, devices: Ranked) -> bool:
         """Whether the model can go to ONNX Runtime as it is, with no analysis at all."""
-        runtime, skeleton = self.runtime, graph._skeleton
-        if devices[0][0] is not runtime.cpu or any(self._speed(device) > 1 for device, _ in devices):
+        if devices[0][0] is not self.runtime.cpu or any(self._speed(device) > 1 for device, _ in devices):
             return False
-        if self.ops:
-            tops = itertools.chain(skeleton.graph.node, *(function.node for function in skeleton.functions))
-            if any((node.domain, node.op_type) in self.ops for node in nodes_within(tops)):
-                return False
+        if self.ops and any((node.domain, node.op_type) in self.ops for node in nodes_of(graph._skeleton)):
+            return False
         return not any(map(is_untyped, graph.inputs.values())) and not doubts(graph)
 
     def compile(self, device: OpenDevice, graph: Graph, programs: list[Program]) -> Program:

@@ -9,7 +9,7 @@ import numpy as np
 
 from aionn.concurrency import process
 from aionn.devices.contract import DeviceTensor, Program, RunContext
-from aionn.devices.ort_runtime import QUIET, ort, run_error
+from aionn.devices.ort_runtime import run_error, run_options
 from aionn.devices.ort_values import make_runner, tensor_from_ort_value
 from aionn.devices.providers.bounds import BoundsCheck
 from aionn.devices.providers.memory import ProviderMemory, ProviderTensor, host_value
@@ -46,8 +46,7 @@ class ProviderProgram(Program):
         self.left_on_cpu = tuple((n.name, n.op_type) for n in left if n.name not in self._bounds.taps)
 
     def run(self, inputs: Mapping[str, Any], context: RunContext) -> dict[str, Any]:
-        options = ort.RunOptions()
-        options.log_severity_level = QUIET
+        options = run_options()
         context.on_cancel(lambda: setattr(options, "terminate", True))
         with self._provider.exclusive(lambda: context.cancelled), process.native_call():
             self._provider.failures.check()
