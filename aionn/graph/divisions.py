@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import ChainMap
 from collections.abc import Iterator, MutableMapping
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, 
 from aionn.graph.element_types import output_type
 from aionn.graph.nesting import nodes_within, subgraphs
 from aionn.graph.opsets import plain_domain, versions
+from aionn.graph.rewriting import Inserter
 from aionn.graph.weights import is_stub
 
 _TRAPPING_TYPES = (TensorProto.INT32, TensorProto.INT64)
@@ -44,33 +46,18 @@ def guard_divisions(model: ModelProto) -> None:
     for number, (holder, place, element_type) in reversed(list(enumerate(risky_divisions(model)))):
         division = holder.node[place]
         (dividend, divisor), (result,) = division.input, division.output
-        one, minus_two, minus_one, wide, hit, count, step, sign, s, safe, quotient = (
-            f"aionn/{number}/{result}/{part}" for part in range(11)
-        )
+        add = Inserter((f"aionn/{number}/{result}/{part}" for part in itertools.count()), 0)
         # A float compares right for unsigned integers too. Old opsets compare only integers.
         compared = np.int64 if element_type else np.float32
         to = helper.np_dtype_to_tensor_dtype(np.dtype(compared))
-        before = [
-            *(
-                helper.make_node(
-                    "Constant", [], [name], value=numpy_helper.from_array(np.array(value, compared))
-                )
-                for name, value in ((one, 1), (minus_two, -2), (minus_one, -1))
-            ),
-            helper.make_node("Cast", [divisor], [wide], to=to),
-            helper.make_node("Equal", [wide, minus_one], [hit]),
-            helper.make_node("Cast", [hit], [count], to=to),
-            helper.make_node("Mul", [count, minus_two], [step]),
-            helper.make_node("Add", [step, one], [sign]),
-            helper.make_node("Cast", [sign], [s], to=element_type)
-            if element_type
-            else helper.make_node("CastLike", [sign, divisor], [s]),
-            helper.make_node("Mul", [divisor, s], [safe]),
-        ]
+        one, minus_two, minus_one = (add.constant(compared(value)) for value in (1, -2, -1))
+        is_minus_one = add("Cast", add("Equal", add("Cast", divisor, to=to), minus_one), to=to)
+        sign = add("Add", add("Mul", is_minus_one, minus_two), one)
+        s = add("Cast", sign, to=element_type) if element_type else add("CastLike", sign, divisor)
+        safe, quotient = add("Mul", divisor, s), add.new_name()
         division.input[:], division.output[:] = [dividend, safe], [quotient]
         holder.node.insert(place + 1, helper.make_node("Mul", [quotient, s], [result]))
-        for node in reversed(before):
-            holder.node.insert(place, node)
+        add.insert_into(holder.node, place)
 
 
 def _find(

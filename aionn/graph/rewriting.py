@@ -35,6 +35,11 @@ class Inserter:
     def constant(self, value: Array | np.generic) -> str:
         return self("Constant", value=numpy_helper.from_array(np.asarray(value)))
 
+    def insert_into(self, nodes: Any, at: int) -> None:
+        """Put its nodes before the one at `at` in a graph's or a function's `nodes`."""
+        for added in reversed(self.nodes):
+            nodes.insert(at, added)
+
 
 def insert_before(model: ModelProto, op_type: str, rewrite: Callable[[NodeProto, Inserter], None]) -> None:
     """`rewrite` gets each node of that standard op, and may give it the inserted nodes as inputs."""
@@ -46,8 +51,7 @@ def insert_before(model: ModelProto, op_type: str, rewrite: Callable[[NodeProto,
                 visit(body.node, opset)
             if node.op_type == op_type and not plain_domain(node.domain):
                 rewrite(node, add := Inserter(names, opset))
-                for added in reversed(add.nodes):
-                    nodes.insert(at, added)
+                add.insert_into(nodes, at)
 
     visit(model.graph.node, versions(model.opset_import).get("", 0))
     for function in model.functions:

@@ -53,8 +53,7 @@ def _shorten_head(graph: GraphProto, logits: str, outer_constants: set[str], nam
         elif node.op_type in _PRODUCTS and data == node.input[:1]:
             add = Inserter(names, 0)
             node.input[0] = add("Slice", data[0], *(_numbers(add, n) for n in (-1, _ENDLESS, 1)))
-            for added in reversed(add.nodes):
-                graph.node.insert(at, added)
+            add.insert_into(graph.node, at)
         elif node.op_type in _AFTER_THE_HEAD and len(data) == 1:
             logits = data[0]
             continue

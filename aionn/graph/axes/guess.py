@@ -6,7 +6,7 @@ declaration does not tell makes the refusal certain.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from aionn.graph.axes.outline import Outline
 from aionn.graph.axes.rules import Refusal, RowRule
@@ -22,7 +22,7 @@ def guess_row_axis(outline: Outline, joined: Mapping[str, int], output: str) -> 
     if spec.kind != "tensor" or spec.shape is None:
         return 0
     named = [axis for axis, size in enumerate(spec.shape) if size in labels]
-    if axes := named or _open_axes(spec, besides=_all_labels(graph) - labels):
+    if axes := named or open_axes(spec, besides=_all_labels(graph) - labels):
         return axes[0]
     raise Refusal(
         f"And the output {output!r} is declared without an axis for the rows.",
@@ -38,7 +38,7 @@ def guess_padded_axes(
     if not _is_computed_from(outline, output, padded):
         return ()
     known = _all_labels(graph) - _labels_at(graph, rows.input_axes)
-    unexplained = set(_open_axes(spec, besides=known)) - {rows.output_axes[output]}
+    unexplained = set(open_axes(spec, besides=known)) - {rows.output_axes[output]}
     if spec.kind != "tensor" or spec.shape is None or unexplained:
         raise Refusal(
             f"And it is not declared which axes of the output {output!r} have the length.",
@@ -60,7 +60,7 @@ def _all_labels(graph: Graph) -> set[Dimension]:
     return {size for spec in graph.inputs.values() for size in spec.shape or ()} - {None}
 
 
-def _open_axes(spec: TensorSpec, *, besides: set[Dimension]) -> list[int]:
+def open_axes(spec: TensorSpec, *, besides: Collection[Dimension] = ()) -> list[int]:
     sizes = enumerate(spec.shape or ())
     return [axis for axis, size in sizes if not isinstance(size, int) and size not in besides]
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from types import MappingProxyType
 
 from aionn.graph.axes.caches import find_caches
-from aionn.graph.axes.guess import guess_row_axis
+from aionn.graph.axes.guess import guess_row_axis, open_axes
 from aionn.graph.axes.outline import Node, Outline, with_bodies
 from aionn.graph.axes.proof import Claim, Findings, prove
 from aionn.graph.axes.rules import EmptyCache, Refusal, RowRule
@@ -110,37 +110,33 @@ def _alike(outline: Outline, axes: Axes, settled: set[str]) -> Axes:
     }
 
 
-def _open_axes(spec: TensorSpec) -> list[int]:
-    return [axis for axis, size in enumerate(spec.shape or ()) if not isinstance(size, int)]
-
-
 def _starts_with_an_open_axis(specs: Sequence[TensorSpec], stated: Stated) -> bool:
-    return any(stated.get(spec.name) is not None or _open_axes(spec)[:1] == [0] for spec in specs)
+    return any(stated.get(spec.name) is not None or open_axes(spec)[:1] == [0] for spec in specs)
 
 
 def _choices(specs: Sequence[TensorSpec], stated: Stated) -> Iterator[Axes]:
     """The axes to try, the likeliest first."""
     given = {spec.name: axis for spec in specs if (axis := stated.get(spec.name)) is not None}
-    free = [spec for spec in specs if spec.name not in stated and _open_axes(spec)]
+    free = [spec for spec in specs if spec.name not in stated and open_axes(spec)]
     labels: list[Dimension] = [
         spec.shape[given[spec.name]] for spec in specs if spec.name in given and spec.shape
     ]
     labels += [size for spec in free for size in spec.shape or () if "batch" in str(size).lower()]
-    labels += [spec.shape[0] for spec in free if spec.shape and _open_axes(spec)[0] == 0]
+    labels += [spec.shape[0] for spec in free if spec.shape and open_axes(spec)[0] == 0]
     label = next(iter(labels), None)
     first = {}
     for spec in free:
-        named = [axis for axis in _open_axes(spec) if label and (spec.shape or ())[axis] == label]
-        if named or _open_axes(spec)[0] == 0:
+        named = [axis for axis in open_axes(spec) if label and (spec.shape or ())[axis] == label]
+        if named or open_axes(spec)[0] == 0:
             first[spec.name] = next(iter(named), 0)
     yield from filter(None, ({**given, **axes} for axes in _subsets(free, first)))
     # A state may have its rows second, and reach them only through a Reshape.
     if (given or first) and len(first) < len(free):
-        yield {**given, **{spec.name: first.get(spec.name, _open_axes(spec)[0]) for spec in free}}
+        yield {**given, **{spec.name: first.get(spec.name, open_axes(spec)[0]) for spec in free}}
     # Recurrent layers take time first. But an axis that the model calls its batch is not second-guessed,
     # and a first axis of size 1 is a batch axis that was fixed.
     if not (given or _BATCH_LABEL.fullmatch(str(label)) or all((spec.shape or ())[0] == 1 for spec in free)):
-        later = {spec.name: axes[0] for spec in free if (axes := [at for at in _open_axes(spec) if at])}
+        later = {spec.name: axes[0] for spec in free if (axes := [at for at in open_axes(spec) if at])}
         yield from filter(None, [later])
 
 

@@ -42,9 +42,9 @@ class Scaling(NamedTuple):
         return np.asarray(np.maximum(smoothed.max(1) / self.steps, -smoothed.min(1) / self.zero_point))
 
 
-def choose_scaling(rows: Array | None, *, is_activation: bool, may_smooth: bool) -> Scaling:
+def choose_scaling(rows: Array, *, is_activation: bool, may_smooth: bool) -> Scaling:
     """`rows` are examples of the input. Nothing is ever clipped to their range: a run scales each row."""
-    if rows is None or len(rows) < _FEWEST_ROWS:
+    if len(rows) < _FEWEST_ROWS:
         return Scaling()
     negative, positive = np.maximum(-rows.min(1), 0), np.maximum(rows.max(1), 0)
     share = float(np.quantile(negative / (negative + positive), 0.75))
