@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from aionn.graph import Graph
 from aionn.inputs import nearest_hint, read_value
-from aionn.types.arguments import check_count, check_seconds
+from aionn.types.arguments import check_count, is_number, is_whole_number
 from aionn.types.errors import BadDataError
 from aionn.types.tensors import TensorSpec
 
@@ -40,7 +39,7 @@ class Batching:
 
     def __post_init__(self) -> None:
         check_count("max_size", self.max_size, least=1)
-        if check_seconds("max_wait", self.max_wait) is None or not 0 <= self.max_wait < math.inf:
+        if not is_number(self.max_wait) or not 0 <= self.max_wait < math.inf:
             raise BadDataError(f"max_wait must be zero or more seconds, not {self.max_wait!r}")
         if not isinstance(self.pad, Mapping | None):
             raise BadDataError(
@@ -49,9 +48,7 @@ class Batching:
         if not isinstance(self.verify, bool):
             raise BadDataError(f"verify must be True or False, not {self.verify!r}")
         axes = self.axes.values() if isinstance(self.axes, Mapping) else [] if self.axes is None else [""]
-        if not all(
-            axis is None or (isinstance(axis, Integral) and not isinstance(axis, bool)) for axis in axes
-        ):
+        if not all(axis is None or is_whole_number(axis) for axis in axes):
             raise BadDataError(
                 f"axes must map names of inputs and outputs to an axis or None, such as {{'state': 1}}, "
                 f"not {self.axes!r}"

@@ -6,7 +6,6 @@ import logging
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from aionn.execution.runtime import OpenDevice, Runtime
 from aionn.memory.memory import Allocation, Memory, shared_bytes
 from aionn.memory.tensor import DeviceTensor, DeviceValue
 from aionn.telemetry import log
+from aionn.types.arguments import is_whole_number
 from aionn.types.errors import BadDataError, OpFailedError, as_aionn_error
 from aionn.types.tensors import Array, TensorSpec, dtype_name, shape_text
 
@@ -125,7 +125,7 @@ def _check_shape(shape: Any) -> PartialShape:
         return None
     sizes = tuple(shape) if np.iterable(shape) else (shape,)
     known = [size for size in sizes if size is not None]
-    if any(isinstance(size, bool) or not isinstance(size, Integral) or int(size) < 0 for size in known):
+    if any(not is_whole_number(size) or int(size) < 0 for size in known):
         raise BadDataError(f"shape must hold sizes, or None for an unknown one, but is {shape!r}")
     return tuple(None if size is None else int(size) for size in sizes)
 

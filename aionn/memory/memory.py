@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import math
-import numbers
 import os
 import stat
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ import numpy.typing as npt
 from aionn.memory.files import file_of, map_file
 from aionn.memory.segment import Segment
 from aionn.memory.tensor import DeviceValue
+from aionn.types.arguments import is_whole_number
 from aionn.types.errors import BadDataError, BadStateError, UnmappableError, as_shortage
 from aionn.types.tensors import Array, Shape, TensorSpec, dtype_name, shape_text
 
@@ -174,7 +174,7 @@ class Memory:
 
 
 def _whole(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 0:
+    if not is_whole_number(value) or int(value) < 0:
         raise BadDataError(f"{name} must be a whole number, zero or more, not {value!r}")
     return int(value)
 

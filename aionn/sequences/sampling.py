@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-import numbers
 from typing import Any
 
 import numpy as np
 
-from aionn.types.arguments import check_count
+from aionn.types.arguments import check_count, is_number
 from aionn.types.errors import BadDataError, OpFailedError
 from aionn.types.tensors import Array
 
@@ -17,9 +16,9 @@ class Sampler:
     """It draws one random number for each token, so a `seed` gives the same whatever else runs."""
 
     def __init__(self, temperature: Any, top_k: Any, top_p: Any, seed: Any, suppress: list[int]) -> None:
-        if not _is_number(temperature) or not 0 <= temperature < math.inf:
+        if not is_number(temperature) or not 0 <= temperature < math.inf:
             raise BadDataError(f"temperature must be 0 for the likeliest token, or more, not {temperature!r}")
-        if not _is_number(top_p) or not 0 < top_p <= 1:
+        if not is_number(top_p) or not 0 < top_p <= 1:
             raise BadDataError(f"top_p must be above 0 and at most 1, not {top_p!r}")
         self._temperature, self._top_p, self._suppress = float(temperature), float(top_p), suppress
         self._top_k = check_count("top_k", top_k, least=0)
@@ -53,7 +52,3 @@ def _nucleus(chances: Array, top_p: float) -> Array:
     places = np.flatnonzero(chances >= (1 - top_p) / len(chances))
     ranked = places[np.argsort(-chances[places], kind="stable")]
     return np.sort(ranked[: np.searchsorted(np.cumsum(chances[ranked]), top_p) + 1])
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import numbers
 import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager
@@ -20,6 +19,7 @@ from aionn.devices.cpu_support import doubts
 from aionn.devices.reference import ReferenceDevice
 from aionn.graph import Graph
 from aionn.testing.memory import FakeTensor
+from aionn.types.arguments import check_count, is_number
 from aionn.types.codes import ResultCode
 from aionn.types.errors import (
     AionnError,
@@ -75,7 +75,7 @@ class FakeDevice(Device):
             raise BadDataError(f"a device's name must be a string that is not empty, not {name!r}")
         self.name = name
         self.delay = _check_delay(delay)
-        self.workers = _check_workers(workers)
+        self.workers = check_count("workers", workers, least=1)
         self.takes_empty_tensors = takes_empty_tensors
         self.reports_shapes = reports_shapes
         self.prepare_fault = _check_fault(prepare_fault)
@@ -263,15 +263,9 @@ class _FakeProgram(Program):
 
 
 def _check_delay(delay: Any) -> float:
-    if isinstance(delay, bool) or not isinstance(delay, numbers.Real) or not 0 <= float(delay) < math.inf:
+    if not is_number(delay) or not 0 <= delay < math.inf:
         raise BadDataError(f"delay must be a finite number of seconds, zero or more, not {delay!r}")
     return float(delay)
-
-
-def _check_workers(workers: Any) -> int:
-    if isinstance(workers, bool) or not isinstance(workers, numbers.Integral) or int(workers) < 1:
-        raise BadDataError(f"workers must be a whole number of at least 1, not {workers!r}")
-    return int(workers)
 
 
 def _check_fault(fault: object) -> ResultCode | None:

@@ -12,6 +12,14 @@ from aionn.types.errors import BadDataError
 _REAL = (float, int, numbers.Real)
 
 
+def is_number(value: Any) -> bool:
+    return isinstance(value, _REAL) and not isinstance(value, bool)
+
+
+def is_whole_number(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
 def check_seconds(name: str, value: Any) -> float | None:
     """A time limit as a float. A negative one is a deadline that has passed, not a mistake."""
     if value is None:
@@ -23,8 +31,7 @@ def check_seconds(name: str, value: Any) -> float | None:
 
 def check_duration(name: str, value: Any, *, may_be_zero: bool = True) -> float:
     """A setting in seconds, which unlike a time limit is neither absent nor negative."""
-    seconds = math.nan if isinstance(value, bool) or not isinstance(value, _REAL) else float(value)
-    if not (seconds >= 0 if may_be_zero else seconds > 0):
+    if not is_number(value) or not (value >= 0 if may_be_zero else value > 0):
         raise BadDataError(
             f"{name} must be {'zero or more' if may_be_zero else 'more than zero'} seconds, not {value!r}"
         )
@@ -32,6 +39,6 @@ def check_duration(name: str, value: Any, *, may_be_zero: bool = True) -> float:
 
 
 def check_count(name: str, value: Any, *, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+    if not is_whole_number(value) or int(value) < least:
         raise BadDataError(f"{name} must be a whole number of at least {least}, not {value!r}")
     return int(value)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import numbers
 from dataclasses import dataclass
 from typing import Any
 
+from aionn.types.arguments import is_number
 from aionn.types.errors import BadDataError
 
 _KINDS = ("int8", "bf16")
@@ -27,7 +27,7 @@ class Precision:
         if not isinstance(self.kind, str) or self.kind not in _KINDS:
             raise BadDataError(f"precision must be 'int8' or 'bf16', not {self.kind!r:.60}")
         error = self.max_error
-        if isinstance(error, bool) or not isinstance(error, numbers.Real) or not 0 < float(error) <= 1:
+        if not is_number(error) or not 0 < error <= 1:
             raise BadDataError(f"max_error must be above 0 and at most 1, such as 0.05, not {error!r:.60}")
 
 
