@@ -14,7 +14,7 @@ import numpy as np
 
 from aionn.concurrency import loops
 from aionn.concurrency.signals import Signal
-from aionn.memory.files import copy_into, out_of_files
+from aionn.memory.files import copy_into, in_halves, out_of_files
 from aionn.memory.memory import Allocation, Memory
 from aionn.memory.tensor import DeviceValue, Heap, on_host
 from aionn.scheduling.pool import WorkerPool
@@ -171,7 +171,5 @@ def _copy_in_chunks(source: Array, target: Array, stopped: Signal[None]) -> None
     if target.nbytes <= _CHUNK_BYTES or target.size == 1:
         copy_into(target, source)
         return
-    # Along the axis with the longest steps, so that each half of a contiguous array is contiguous.
-    axis = max(range(target.ndim), key=lambda at: (target.shape[at] > 1, abs(target.strides[at])))
-    for halves in zip(np.array_split(source, 2, axis), np.array_split(target, 2, axis), strict=True):
+    for halves in in_halves(source, target):
         _copy_in_chunks(*halves, stopped)

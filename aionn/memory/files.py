@@ -90,8 +90,7 @@ class MappedFile:
             self._fill(span := np.empty(end - start, np.uint8), start)
             content[...] = np.ndarray(view.shape, view.dtype, span, view.ctypes.data - start, view.strides)
         else:
-            axis = max(range(view.ndim), key=lambda at: (view.shape[at] > 1, abs(view.strides[at])))
-            for halves in zip(np.array_split(content, 2, axis), np.array_split(view, 2, axis), strict=True):
+            for halves in in_halves(content, view):
                 self._read_into(*halves)
 
     def _fill(self, room: Array, address: int) -> None:
@@ -180,6 +179,12 @@ def copy_into(target: Array, source: Array) -> None:
         file.read(source, into=target)
     else:
         np.copyto(target, source)
+
+
+def in_halves(first: Array, second: Array) -> Iterator[tuple[Array, Array]]:
+    """Along the axis with the longest steps in `second`, so that each half of a contiguous one is so too."""
+    axis = max(range(second.ndim), key=lambda at: (second.shape[at] > 1, abs(second.strides[at])))
+    return zip(np.array_split(first, 2, axis), np.array_split(second, 2, axis), strict=True)
 
 
 def _bytes_of(array: Array) -> Array:

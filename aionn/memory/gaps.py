@@ -50,8 +50,8 @@ class _Gap:
             return array.shape == self.room and (start, end) == (self.start, self.end)
         if array.flags.forc:
             return True
-        collator = {"data": (self.start, True), "shape": (self.end - self.start,), "typestr": "|u1"}
-        return bool(np.shares_memory(array, np.asarray(SimpleNamespace(__array_interface__=collator))))
+        interface = {"data": (self.start, True), "shape": (self.end - self.start,), "typestr": "|u1"}
+        return bool(np.shares_memory(array, np.asarray(SimpleNamespace(__array_interface__=interface))))
 
 
 class Gaps:
