@@ -14,7 +14,7 @@ from aionn.dispatch.executions import Burst, Execution
 from aionn.dispatch.handle import ModelHandle
 from aionn.dispatch.streaming import stream
 from aionn.inputs import Table, is_table
-from aionn.inputs.samples import make_up_inputs
+from aionn.inputs.samples import valid_looking_inputs
 from aionn.planning import Plan
 from aionn.sequences.session import Session
 from aionn.types.arguments import check_count
@@ -182,9 +182,8 @@ class CallableModel:
         if not self._loaded.deployment.takes_own_runs:
             return
         if inputs is None:
-            inputs = await loops.result_of(
-                self._loaded.runtime.background.call(lambda: make_up_inputs(self.inputs, {}, {}, seed=0))
-            )
+            making = self._loaded.runtime.background.call(lambda: valid_looking_inputs(self.inputs))
+            inputs = await loops.result_of(making)
         for _ in range(_WARM_UP_RUNS):
             await self.run(inputs)
 

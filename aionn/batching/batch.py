@@ -14,7 +14,6 @@ from aionn.batching.tuner import BatchSizeTuner
 from aionn.batching.verifier import AVOID_DEVICE, BatchVerifier
 from aionn.execution.call import RUNNING, Call
 from aionn.execution.context import StepContext, Values
-from aionn.execution.options import Options
 from aionn.execution.profiles import BatchKey
 from aionn.execution.stats import CallStats
 from aionn.scheduling.pool import WorkerPool
@@ -97,8 +96,7 @@ class Batch:
         first, keys = calls[0], [call.key for call in calls if call.key is not None]
         self._rows = _Rows(calls, keys, self._collator.collate([call.inputs for call in calls], keys))
         # It has no deadline of its own: each call keeps its own, and leaves when that passes.
-        options = Options(None, first.options.priority, None)
-        self._context = StepContext(options, CallStats(), first.variables, first.waiting_since)
+        self._context = StepContext.without_call(first.options.priority, first.variables, first.waiting_since)
         self._is_observed = True in [call.stats.spans is not None for call in calls if call.stats]
 
     def _leave(self, call: Call) -> None:

@@ -81,9 +81,5 @@ class ExecutionEvent(ThreadBoundEvent[Outputs]):
 
 def _download(outputs: Outputs) -> Outputs:
     """Blocks. The outputs that stayed on their device for a later stage, as arrays."""
-    values = dict(outputs)
-    for name, value in values.items():
-        if type(value) is DeviceValue:
-            with value.heap.in_use():
-                values[name] = value.tensor.read()
+    values = {name: each.download() if type(each) is DeviceValue else each for name, each in outputs.items()}
     return Outputs(values, outputs._report)

@@ -15,9 +15,7 @@ from aionn.dispatch.deployment import Deployment
 from aionn.dispatch.model import LoadedModel, models_of
 from aionn.execution.breaker import back_off
 from aionn.execution.context import StepContext
-from aionn.execution.options import Options
 from aionn.execution.runtime import OpenDevice, Runtime
-from aionn.execution.stats import CallStats
 from aionn.execution.stuck import stuck_runs, unblock, why_stuck
 from aionn.inputs.samples import valid_looking_inputs
 from aionn.telemetry import log
@@ -54,7 +52,7 @@ class HealthMonitor:
         self._logged: set[str] = set()
         # For each model: when its next probe is due, and after how many rests.
         self._probes: weakref.WeakKeyDictionary[LoadedModel, tuple[float, int]] = weakref.WeakKeyDictionary()
-        runtime.watchdog.on_trouble.append(lambda: self._check_in(0.0))
+        runtime.watchdog.report_trouble = lambda: self._check_in(0.0)
 
     def report(self) -> dict[str, Health]:
         runtime, models, health = self._runtime, models_of(self._runtime), {}
@@ -123,7 +121,7 @@ class HealthMonitor:
 
 
 def _start_probe(model: LoadedModel) -> None:
-    context = StepContext(Options(None, Priority.LOW, None), CallStats(), Context(), perf_counter())
+    context = StepContext.without_call(Priority.LOW, Context(), perf_counter())
     context.is_probe = True
     done: Signal[None] = Signal()
     # Loading comes first, because an unload that is ahead of it waits for background jobs.

@@ -19,7 +19,7 @@ from aionn.memory.tensor import DeviceValue, on_host
 from aionn.scheduling.pool import Expired, WorkerPool
 from aionn.scheduling.queue import Job
 from aionn.scheduling.write_off import expect_end
-from aionn.types.codes import ResultCode
+from aionn.types.codes import Priority, ResultCode
 from aionn.types.errors import AionnError, MissedDeadlineError, WorkCancelledError
 
 T = TypeVar("T")
@@ -52,6 +52,11 @@ class StepContext:
     stopped: Signal[None] = field(default_factory=Signal)
     _step: int | None = _OWN_INDEX
     may_fall_back = may_be_refused = is_probe = has_device_values = one_thread = _repeats = False
+
+    @classmethod
+    def without_call(cls, priority: Priority, variables: Context, arrival: float = 0.0) -> StepContext:
+        """For a batch, or for work of the engine's own. It has no deadline."""
+        return cls(Options(None, priority, None), CallStats(), variables, arrival)
 
     def with_new_stats(self) -> StepContext:
         """For a run that is reported apart, or not at all."""

@@ -102,7 +102,7 @@ class Runtime:
         self.threads = threads
         self.inline = inline
         self.clock = Clock()
-        self.watchdog = Watchdog(self.clock, stuck_seconds, [])
+        self.watchdog = Watchdog(self.clock, stuck_seconds)
         self.loads = WorkerPool("load", _LOADS_AT_ONCE, self.watchdog)
         # Closing, preparing a fallback and allocating have their own workers, and never wait behind loads.
         self.background = WorkerPool("background", _BACKGROUND_WORKERS, self.watchdog)
@@ -143,9 +143,7 @@ class Runtime:
         sent: Signal[None] = Signal()
         if outbox.when_sent(sent.settle):
             with contextlib.suppress(RuntimeError):  # With no thread for the clock, it waits for nothing.
-                timer = self.clock.call_at(time.perf_counter() + outbox.PATIENCE_SECONDS, sent.settle)
-                sent.when_done(lambda: self.clock.cancel(timer))
-                return sent
+                return self.clock.settle_at(time.perf_counter() + outbox.PATIENCE_SECONDS, sent)
         sent.settle()
         return sent
 

@@ -19,7 +19,7 @@ class DeviceStuck(UnavailableDeviceError, DeviceSkipped):
     """The device was not tried, because an earlier run on it has not stopped."""
 
 
-def stuck_runs(runtime: Runtime, device: OpenDevice, owner: object = None) -> list[StuckJob]:
+def stuck_runs(runtime: Runtime, device: OpenDevice, owner: object) -> list[StuckJob]:
     """The written-off runs that concern the model whose shares have this `owner`, or any model.
 
     The host devices are threads of this process, so there one model's run is in no other's way.

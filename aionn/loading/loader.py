@@ -153,10 +153,7 @@ class Loader:
             return
         try:
             await first_of(building, placing)
-            started = first_of(placing)
-            timer = runtime.clock.call_at(perf_counter() + _HEAD_START_SECONDS, started.settle)
-            await started
-            runtime.clock.cancel(timer)
+            await runtime.clock.settle_at(perf_counter() + _HEAD_START_SECONDS, first_of(placing))
             if placing.error is None:
                 collator = await runtime.loads.call(lambda: prove_collator(graph, batching), doing)
         except Exception:

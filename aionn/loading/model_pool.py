@@ -100,9 +100,7 @@ class ModelPool:
             self._trimming.release()
 
     def _pause(self, seconds: float = _POLL_SECONDS) -> Signal[None]:
-        over: Signal[None] = Signal()
-        self._runtime.clock.call_at(perf_counter() + seconds, over.settle)
-        return over
+        return self._runtime.clock.settle_at(perf_counter() + seconds, Signal())
 
     def _expiry_timer(self, model: LoadedModel) -> Timer | None:
         if self._keep_alive is None:

@@ -13,8 +13,6 @@ from aionn.dispatch.deployment import Deployment
 from aionn.dispatch.model import LoadedModel
 from aionn.execution.context import StepContext, Values
 from aionn.execution.fallback import Runnable
-from aionn.execution.options import Options
-from aionn.execution.stats import CallStats
 from aionn.scheduling.write_off import end_on
 from aionn.telemetry import log
 from aionn.types.codes import Priority
@@ -30,7 +28,7 @@ class Trials:
 
     def __init__(self, model: LoadedModel, variables: Context) -> None:
         self.model = model
-        self.context = StepContext(Options(None, Priority.LOW, None), CallStats(), variables, 0.0)
+        self.context = StepContext.without_call(Priority.LOW, variables)
 
     def in_background(self, work: Callable[[], T], discard: Callable[[T], object] = bool) -> Signal[T]:
         """For work that blocks as a load does. `discard` frees a result that comes too late."""

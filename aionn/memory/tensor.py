@@ -133,6 +133,11 @@ class DeviceValue:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def download(self) -> Array:
+        """A copy on the host, for work that no call holds the device open for. Blocks."""
+        with self.heap.in_use():
+            return self.tensor.read()
+
 
 def on_host(value: Any) -> Any:
     """Blocks, if `value` is on a device."""

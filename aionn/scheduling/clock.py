@@ -10,6 +10,7 @@ from collections.abc import Callable
 from time import perf_counter
 
 from aionn.concurrency.process import start_thread
+from aionn.concurrency.signals import Signal
 from aionn.telemetry import log, outbox
 
 Timer = int
@@ -48,6 +49,12 @@ class Clock:
                 self._wakes_at = when
                 self._changed.notify()
         return timer
+
+    def settle_at(self, when: float, signal: Signal[None]) -> Signal[None]:
+        """`signal`, which is settled at `when` unless something else has done so before."""
+        timer = self.call_at(when, signal.settle)
+        signal.when_done(lambda: self.cancel(timer))
+        return signal
 
     def catch_up(self) -> None:
         """Start the thread for timers that were set while none could be had."""

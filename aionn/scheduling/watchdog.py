@@ -11,20 +11,16 @@ from aionn.concurrency.signals import Signal
 from aionn.scheduling.clock import Clock
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Watchdog:
-    """`on_trouble` is told when a device may have become unhealthy."""
+    """The health monitor sets `report_trouble`. Call it when a device may have become unhealthy."""
 
     clock: Clock
     stuck_seconds: float
-    on_trouble: list[Callable[[], object]]
+    report_trouble: Callable[[], object] = lambda: None
 
     def watch(self, work: Signal[Any], give_up: Callable[[], object]) -> None:
         """Call `give_up` on the clock's thread, unless `work` ends within `stuck_seconds`."""
         if not work.done:
             timer = self.clock.call_at(perf_counter() + self.stuck_seconds, give_up, may_be_late=True)
             work.when_done(lambda: self.clock.cancel(timer))
-
-    def report_trouble(self) -> None:
-        for listener in self.on_trouble:
-            listener()

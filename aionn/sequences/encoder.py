@@ -94,7 +94,5 @@ class Encoder:
 
     def _ask_again(self) -> None:
         if self._pause.done:
-            pause = Signal[None]()
-            self._model.runtime.clock.call_at(perf_counter() + _POLL_SECONDS, pause.settle)
-            self._pause = pause
-            pause.when_done(self._wake)
+            self._pause = self._model.runtime.clock.settle_at(perf_counter() + _POLL_SECONDS, Signal())
+            self._pause.when_done(self._wake)

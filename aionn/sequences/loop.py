@@ -23,7 +23,6 @@ from aionn.execution.call import Call
 from aionn.execution.context import StepContext, Values
 from aionn.execution.options import Options
 from aionn.execution.profiles import Profile
-from aionn.execution.stats import CallStats
 from aionn.execution.stuck import stuck_runs
 from aionn.loading.trials import Trials
 from aionn.scheduling.pool import QueueFull, StuckJob, WorkerPool
@@ -150,7 +149,7 @@ class GenerationLoop:
 
     async def _run(self) -> None:
         model, done = self._model, Signal[None]()
-        context = StepContext(Options(None, Priority.MEDIUM, None), CallStats(), Context(), 0.0).repeated()
+        context = StepContext.without_call(Priority.MEDIUM, Context()).repeated()
         model.pins.add(context)
         # Register before checking `refusal`. Closing sets that before it stops the jobs: one sees the other.
         model.add_background_job(context, done)
@@ -270,9 +269,7 @@ class GenerationLoop:
     async def _rest(self, context: StepContext, stuck: StuckJob) -> None:
         """Until a stuck run returns or `rest_seconds` have passed, the CPU would refuse the next step."""
         runtime, rested = self._model.runtime, first_of(stuck.returned, context.stopped)
-        timer = runtime.clock.call_at(stuck.since + runtime.rest_seconds, rested.settle)
-        await self._attend(rested, is_run=False)
-        runtime.clock.cancel(timer)
+        await self._attend(runtime.clock.settle_at(stuck.since + runtime.rest_seconds, rested), is_run=False)
 
     async def _tokens(
         self, context: StepContext, streams: Sequence[StreamState], count: int

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import threading
 import weakref
 from collections.abc import Awaitable, Mapping, Sequence
@@ -168,15 +169,10 @@ class Session:
 
     async def _wait_for(self, before: Signal[None], options: Options) -> Options:
         """The options, with what is left of their time."""
-        clock, began, turn = self._handle.model.runtime.clock, perf_counter(), first_of(before)
-        timer = (
-            clock.call_at(began + options.timeout, turn.settle) if options.timeout < float("inf") else None
-        )
-        try:
-            await loops.wait(turn)
-        finally:
-            if timer is not None:
-                clock.cancel(timer)
+        began, turn = perf_counter(), first_of(before)
+        if options.timeout < math.inf:
+            self._handle.model.runtime.clock.settle_at(began + options.timeout, turn)
+        await loops.wait(turn)
         if not before.done:
             raise MissedDeadlineError(
                 f"the session's earlier calls took all of this one's {options.timeout:g} s"
@@ -224,11 +220,7 @@ def _copy_out(layout: StateLayout, state: Values) -> dict[str, Array]:
     unset = [name for name, spec in layout.specs.items() if name not in state and _is_fixed(spec.shape)]
     copies = layout.zeros(unset, {})
     for name, value in state.items():
-        if type(value) is DeviceValue:
-            with value.heap.in_use():
-                copies[name] = value.tensor.read()
-        else:
-            copies[name] = value.copy()
+        copies[name] = value.download() if type(value) is DeviceValue else value.copy()
     return copies
 
 
