@@ -143,7 +143,8 @@ class Batcher:
         each = ahead / self._first_pool.workers
         # A burst may make far larger batches than any so far, and those may cost little more.
         possible = min(each, own / key.rows * self._verifier.settings.max_size)
-        if own <= 2 * tuner.most_elements:  # Calls of this size have run, so the tuner's limit is no guess.
+        # The tuner's limit bounds them, once calls of this size have run and it has stopped rising.
+        if own <= 2 * tuner.most_elements and not tuner.is_doubling:
             possible = min(possible, max(own, tuner.usual_limit))
         doubt = min(1.0, 2 * max(own, tuner.most_elements) / possible)
         return doubt * each * seconds / batch, seconds

@@ -53,6 +53,11 @@ class BatchSizeTuner:
     def usual_limit(self) -> float:
         return max(self._brief, self._best)
 
+    @property
+    def is_doubling(self) -> bool:
+        """Whether the limit will rise again as soon as a batch has reached it."""
+        return self._best > self._brief and self._best >= 2 * self.most_elements
+
     def limit(self) -> float:
         """The most elements for the next batch. Now and then it tries a neighbouring size again."""
         self._batches += 1
