@@ -226,7 +226,7 @@ async def test_allocated_memory_and_an_open_burst_keep_a_model_loaded():
         other = await engine.load(times(2), lazy=True)
 
         async def check_that_it_stays():
-            with fails("RESOURCE_EXHAUSTED_TRANSIENT", match="allocated memory or an open burst"):
+            with fails("RESOURCE_EXHAUSTED_TRANSIENT", match="allocated memory, or an open burst"):
                 await other(ROW)
             with fails("BAD_STATE", match="Close those first"):
                 await kept.unload()
