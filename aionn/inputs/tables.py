@@ -102,10 +102,10 @@ class ColumnMatcher:
         if self._has_own_column(name, header):
             return header.column(name)
         shape, width = self._specs[name].shape, len(header.names)
-        if header.library is RECORDS and width > 1:
+        if header.library is RECORDS:
             raise BadDataError(
-                f"Input {name!r} takes its columns by position, and those of a record have no order. Name"
-                " them in the order of training, with load(..., columns=[...]) or --columns."
+                f"The records have no key {name!r} for that input alone, and their keys have no order. Name"
+                " its columns in the order of training, with load(..., columns=[...]) or --columns."
             )
         if shape is not None and len(shape) == 2 and type(shape[1]) is int and shape[1] != width:
             raise BadDataError(

@@ -12,7 +12,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
 from aionn.serve import create_app
-from tests.serve.helpers import client_of, refusal, rows_model
+from tests.serve.helpers import client_of, refusal, rows_model, scaler
 
 PREDICT = "/v2/models/m/predict"
 
@@ -65,6 +65,7 @@ async def test_wrong_records_are_named(matrix, records, reason):
     assert reason in refusal(await matrix.post(PREDICT, json={"records": records}), 400)
 
 
-async def test_the_order_of_a_records_keys_is_never_taken_for_that_of_a_matrix(engine):
-    client = client_of(create_app({"m": await engine.load(rows_model())}))
-    assert "--columns" in refusal(await client.post(PREDICT, json={"records": [{"a": 1, "b": 2}]}), 400)
+@pytest.mark.parametrize(("model", "record"), [(rows_model(), {"a": 1, "b": 2}), (scaler(1), {"a": 1})])
+async def test_the_keys_of_a_record_never_go_by_position(engine, model, record):
+    client = client_of(create_app({"m": await engine.load(model)}))
+    assert "--columns" in refusal(await client.post(PREDICT, json={"records": [record]}), 400)
