@@ -6,6 +6,37 @@ import structlog
 import aionn
 from tests.support import models
 
+# These take half of the suite's time. They run with --long, as in CI, or when they are named.
+LONG = (
+    "tests/chaos/",
+    "tests/conformance/test_node_suite.py",
+    "tests/devices/isolated/test_crashes.py",
+    "tests/devices/isolated/test_stress.py",
+    "tests/devices/openvino/test_differential.py",
+    "tests/devices/openvino/test_models.py",
+    "tests/devices/openvino/test_node_suite.py",
+    "tests/devices/providers/test_models.py",
+    "tests/devices/ray/test_inside.py",
+    "tests/loading/test_precision_of_real_models.py",
+    "tests/sequences/test_exports.py",
+    "tests/serve/test_clients.py",
+    "tests/test_docs.py::test_the_code_of_a_page_runs",
+    "tests/test_pipeline_example.py",
+    "tests/text/test_reference.py",
+    "tests/zoo/",
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="also run the tests that take long")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--long") and config.args_source is not config.ArgsSource.ARGS:
+        for item in items:
+            if item.nodeid.startswith(LONG):
+                item.add_marker(pytest.mark.skip(reason="takes long: pass --long"))
+
 
 @pytest.fixture
 async def engine():
