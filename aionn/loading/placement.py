@@ -255,7 +255,8 @@ class Placement:
         hosts = builder.hosts(quarantined=quarantine.entered)
         deployment = deploy(self._model, self._variant.graph, builder, hosts, self._precision)
         for device in self._variant.devices:
-            device.pool.counters.fallbacks += not runtime.is_host(device)
+            if not runtime.is_host(device):
+                device.pool.counters.fallbacks += 1
         log.emit(
             logging.WARNING, "fallback", self._context, model=name, code=error.code.name, reason=str(error)
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
+from collections import defaultdict, deque
 
 from aionn.types.codes import ResultCode
 from aionn.types.usage import Latency, Usage
@@ -11,7 +11,11 @@ _RECENT = 2048
 
 
 class Counters:
-    """Takes no lock: these are on every call's path, and a count is only ever read as a snapshot."""
+    """Takes no lock: these are on every call's path, and a count is only ever read as a snapshot.
+
+    Threads take turns only at a call or a loop, so `+=` loses no count as long as it makes no call between
+    its read and its write. `Counter` and the hash of an enum make one, hence plain dicts, and codes by name.
+    """
 
     __slots__ = (
         "batches",
@@ -30,8 +34,8 @@ class Counters:
     def __init__(self) -> None:
         self.completed = self.completed_in_batches = self.refusals = self.fallbacks = self.preemptions = 0
         self.total_time = self.queued_time = self.driver_time = 0.0
-        self.errors: Counter[ResultCode] = Counter()
-        self.batches: Counter[int] = Counter()
+        self.errors: defaultdict[str, int] = defaultdict(int)
+        self.batches: defaultdict[int, int] = defaultdict(int)
         self.recent: deque[float] = deque(maxlen=_RECENT)
 
     def succeeded(self, seconds: float) -> None:
@@ -40,7 +44,7 @@ class Counters:
         self.recent.append(seconds)
 
     def failed(self, code: ResultCode, *, refused: bool = False) -> None:
-        self.errors[code] += 1
+        self.errors[code.name] += 1
         self.refusals += refused
 
     def batched(self, size: int, successes: int) -> None:
@@ -60,7 +64,7 @@ class Counters:
             queued=queued,
             running=max(0, running),
             completed=self.completed,
-            errors=dict(self.errors),
+            errors={ResultCode[name]: count for name, count in self.errors.copy().items()},
             refusals=self.refusals,
             fallbacks=self.fallbacks,
             preemptions=self.preemptions,

@@ -7,6 +7,7 @@ import pytest
 
 import aionn
 from aionn import Batching, ResultCode
+from aionn.telemetry.counters import Counters
 from aionn.testing import FakeDevice
 from tests.batching.support import DOUBLE, Recorder, lookup, occupied, rows, together
 from tests.support import fails, models, until
@@ -124,3 +125,20 @@ async def test_a_cancelled_call_is_counted(engine):
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(model.run(rows(1)), 0.01)
     assert model.stats().errors == {ResultCode.CANCELLED: 1}
+
+
+async def test_threads_that_count_at_once_lose_no_count(set_switch_interval):
+    # Real calls end at the same instant too seldom to show this, so it drives the counters themselves.
+    counters, size = Counters(), [2]
+
+    def count():
+        for _ in range(50_000):
+            counters.failed(ResultCode.BAD_DATA)
+            counters.batched(size[0], 0)  # Often a size that none has counted yet.
+            size[0] += 1
+
+    set_switch_interval(1e-6)
+    await asyncio.gather(*(asyncio.to_thread(count) for _ in range(4)))
+    usage = counters.usage(queued=0, running=0)
+    assert usage.errors == {ResultCode.BAD_DATA: 200_000}
+    assert sum(usage.batch_sizes.values()) == 200_000
