@@ -111,6 +111,8 @@ def main(name="--help", *arguments):
         sys.exit(f"error: there is no command {name!r}\n\n{__doc__}")
     extras, command = COMMANDS[name]
     install(extras)
+    if name == "test":  # Hundreds of tests start a Python, which may not be allowed to cache bytecode itself.
+        succeeds(PYTHON, "-m", "compileall", "-q", ROOT / "aionn", ROOT / "tests")
     return run([PYTHON, *command, *arguments], ROOT if name in ("test", "zoo") else None)
 
 

@@ -41,22 +41,22 @@ async def test_the_memory_of_an_outsized_call_goes_back_however_it_ends(device):
 async def test_ordinary_runs_keep_their_memory_until_the_model_is_idle():
     program = """
     async def main():
-        releases, release = [], cpu_sessions.Sessions._release_memory
-        cpu_sessions.Sessions._release_memory = lambda self: releases.append(release(self))
+        # All runs count as equally long, since one that the machine holds up would be outsized.
+        observe = cpu_upkeep.Upkeep.observe
+        cpu_upkeep.Upkeep.observe = lambda self, seconds: observe(self, 0.1)
         cpu_upkeep.IDLE_SECONDS = 2
         model = await aionn.load(models.parse(GRAPH))
         before = memory()
         for _ in range(12):
+            last_call = time.monotonic()
             await model([1], [10_000_000], [0])
-        releases.clear()
-        with contextlib.suppress(AssertionError):
-            await until(lambda: releases, seconds=1)
-        print(len(releases), memory() - before > 80)
+        taken = memory() - before
         await until(lambda: memory() - before < 30)
+        print(taken > 80, time.monotonic() - last_call >= 2)
 
     asyncio.run(main())
     """
-    assert await scripts.output_of(PRELUDE + program) == ["0 True"]
+    assert await scripts.output_of(PRELUDE + program) == ["True True"]
 
 
 async def test_threads_do_not_grow_with_the_number_of_idle_models():
