@@ -1,3 +1,4 @@
+import signal
 import sys
 
 import pytest
@@ -29,6 +30,12 @@ LONG = (
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="also run the tests that take long")
+
+
+def pytest_configure():
+    # A shell starts background jobs with SIGINT ignored, which the tests' child processes would inherit.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -408,11 +408,7 @@ def test_a_closed_pipe_ends_quietly(options):
 @pytest.mark.parametrize("command", ["run", "bench"])
 def test_ctrl_c_ends_an_endless_model(command):
     write_model(ENDLESS)
-    # A shell starts background jobs with SIGINT ignored, and children inherit that.
-    start = (
-        "import signal, aionn.cli; signal.signal(signal.SIGINT, signal.default_int_handler);"
-        "print(flush=True); aionn.cli.main()"
-    )
+    start = "import aionn.cli; print(flush=True); aionn.cli.main()"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", start, command, "m.onnx"], **pipes) as child:
         try:

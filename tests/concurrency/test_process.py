@@ -109,14 +109,11 @@ async def interrupt(source, *arguments):
 @pytest.mark.parametrize("work", WORK)
 async def test_ctrl_c_ends_asyncio_with_work_in_flight(work, minilm_path):
     rest = """
-        import signal
-
         async def main():
             work = await start()
             asyncio.get_running_loop().call_soon(print, "ready")
             await work
 
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
             asyncio.run(main())
         except KeyboardInterrupt:
@@ -128,7 +125,7 @@ async def test_ctrl_c_ends_asyncio_with_work_in_flight(work, minilm_path):
 @posix_only
 async def test_ctrl_c_ends_trio_in_an_endless_loop():
     source = """
-        import signal, trio
+        import trio
 
         async def main():
             async with aionn.Engine() as engine:
@@ -136,7 +133,6 @@ async def test_ctrl_c_ends_trio_in_an_endless_loop():
                 threading.Timer(0.05, print, ["ready"]).start()
                 await model.run(models.ENDLESS)
 
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
             trio.run(main)
         except KeyboardInterrupt:

@@ -379,7 +379,7 @@ async def test_closing_lets_go_of_every_file(engine, tmp_path):
         kept.append(await engine.load(path, precision="int8", cache_dir=tmp_path / "cache"))
         assert kept[-1].precision.kind == "int8"
         await kept[-1].aclose()
-    assert psutil.Process().open_files() == before
+    await until(lambda: psutil.Process().open_files() == before)
 
 
 async def test_bf16_without_a_device_for_it_runs_the_original(engine):

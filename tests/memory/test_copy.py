@@ -9,6 +9,7 @@ import pytest
 
 import aionn
 from aionn import Memory
+from aionn.execution.runtime import _BACKGROUND_WORKERS
 from tests.memory.support import Npu, content, filled, roles
 from tests.support import fails, models, until
 from tests.support.gate import begin
@@ -164,9 +165,10 @@ async def test_a_large_copy_leaves_the_loop_free_and_stops_when_cancelled(engine
 
 
 async def test_a_copy_that_has_not_begun_is_cancelled_at_once(make, devices):
-    npu, targets = devices["npu"], [await make("npu") for _ in range(12)]
+    npu, targets = devices["npu"], [await make("npu") for _ in range(_BACKGROUND_WORKERS + 2)]
     npu.open_way.clear()
     *ahead, last = [await begin(aionn.copy(VALUES, target)) for target in targets]
+    await until(lambda: len(npu.log) == _BACKGROUND_WORKERS)
     last.cancel()
     await asyncio.wait([last])
     assert not any(copying.done() for copying in ahead)
