@@ -96,7 +96,8 @@ def _hub() -> Any:
         from huggingface_hub import constants
     except ImportError as error:
         raise OpFailedError(
-            "An hf:// address needs huggingface_hub. Install it with: pip install 'aionn[hub]'"
+            "An hf:// address needs huggingface_hub. Install it with: pip install 'aionn[hub]', "
+            "or 'aionn[text]' for a model of text"
         ) from error
     # The application may have imported it before the variable was set.
     constants.HF_HUB_DISABLE_TELEMETRY = True
