@@ -185,7 +185,9 @@ async def test_a_closed_engine_lets_go_of_a_service_whose_method_is_a_python_op(
     await until(lambda: gc.collect() >= 0 and held() is None, seconds=5)
 
 
-async def test_closing_a_model_returns_its_memory_and_native_threads(minilm_path):
+async def test_closing_a_model_returns_its_memory_and_native_threads(minilm_path, monkeypatch):
+    # glibc may keep the free end of a thread's own arena, whatever is asked of it.
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
     program = """
         import contextlib, gc, psutil
 

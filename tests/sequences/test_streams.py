@@ -23,6 +23,7 @@ from aionn.testing import FakeDevice
 from tests.batching.support import occupied
 from tests.sequences.support import END, VOCABULARY, decoder, drain, greedy, open_session
 from tests.support import fails, models, until
+from tests.support.gate import begin
 
 PROMPT = [5, 9, 2, 30]
 
@@ -201,7 +202,7 @@ async def test_a_slow_reader_pauses_only_its_own_stream(engine, either_folder):
 async def test_streams_that_are_cancelled_closed_or_dropped_leave_nothing_behind(engine, lm, folder):
     async def cancelled():
         stream = lm.generate(PROMPT, max_tokens=2000)
-        reading = asyncio.ensure_future(drain(stream))
+        reading = await begin(drain(stream))
         await until(lambda: stream.report.tokens)
         reading.cancel()
         await asyncio.wait([reading])
