@@ -155,8 +155,6 @@ class GenerationLoop:
         model.add_background_job(context, done)
         while True:
             try:
-                if model.refusal or model.runtime.refusal:
-                    context.cancel("the generator was closed")
                 await self._round(context)
             except Exception as failure:
                 error = log.as_internal_error(failure.with_traceback(None))
@@ -170,16 +168,23 @@ class GenerationLoop:
         model.pins.discard(context)
         done.settle()
 
+    def _raise_if_closed(self, context: StepContext) -> None:
+        """Closing refuses calls before it stops `context`, and streams must not end with that refusal."""
+        if self._model.refusal or self._model.runtime.refusal:
+            context.cancel("the generator was closed")
+        context.raise_if_stopped()
+
     async def _round(self, context: StepContext) -> None:
         # Replace the signal before looking at the streams, so that a change from now on ends the wait.
         self._woken = woken = Signal[None]()
-        context.raise_if_stopped()
+        self._raise_if_closed(context)
         self._drop_stopped(running=True)
         if not (probed := self.abilities()).done:
             if self.waiting.count:
                 await unless_stopped(first_of(probed, woken), context.stopped)
             if probed.error is None:
                 return
+            self._raise_if_closed(context)
         sharing, in_chunks = probed.result()
         self._admit(reuses=in_chunks)
         self._update_running()
@@ -250,7 +255,7 @@ class GenerationLoop:
                 self._take(stream, outcome)
             return
         error.__traceback__ = None
-        context.raise_if_stopped()
+        self._raise_if_closed(context)
         if len(streams) > 1 and error.code in INPUT_FAULTS:
             for stream in streams:
                 if stream.is_decoding:  # Not if it has lost its cache meanwhile.

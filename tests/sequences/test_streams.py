@@ -17,6 +17,7 @@ from structlog.testing import capture_logs
 import aionn
 from aionn import Priority, ResultCode
 from aionn.devices import ort_values
+from aionn.dispatch import flow
 from aionn.sequences.decoder import Decoder
 from aionn.sequences.stream import StreamState
 from aionn.testing import FakeDevice
@@ -395,6 +396,18 @@ async def test_logits_that_are_nan_give_no_token(engine, tmp_path):
     lm = await engine.load_generator(decoder(tmp_path, "appending", places=places))
     with fails("OP_FAILED", match="nan"):
         await drain(lm.generate([1] * 25, max_tokens=1))
+
+
+async def test_a_step_that_meets_a_closing_model_cancels_its_stream(lm, monkeypatch):
+    submit = flow.submit
+
+    def as_closing_begins(model, call):
+        model.refusal = "it is closed"  # Closing sets this first, and stops the work a moment later.
+        submit(model, call)
+
+    monkeypatch.setattr(flow, "submit", as_closing_begins)
+    with fails("CANCELLED"):
+        await drain(lm.generate(PROMPT, max_tokens=5))
 
 
 @pytest.mark.parametrize("closed", ["generator", "engine"])
