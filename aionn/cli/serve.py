@@ -160,9 +160,6 @@ def serve(
     body_bytes = max_body * _MIB
     settings = Settings(
         models=models,
-        host=host,
-        port=port,
-        grpc_port=grpc_port,
         workers=workers,
         # Taken out, so that child processes do not inherit it.
         token=os.environ.pop("AIONN_TOKEN", None),

@@ -19,7 +19,7 @@ from aionn import BadDataError
 
 T = TypeVar("T")
 
-_MODELS = ("model.onnx", "onnx/model.onnx")
+MODEL_FILES = ("model.onnx", "onnx/model.onnx")
 
 
 def optional_module(name: str) -> Any:
@@ -107,7 +107,7 @@ class Source:
 
     async def model_file(self, task: str = "") -> Path:
         """`task` completes the advice for a source that has none."""
-        for name in [self._model] if self._model else _MODELS:
+        for name in [self._model] if self._model else MODEL_FILES:
             if (path := await self.find(name)) is not None:
                 return path
         if self._model or await self.find("config.json") is None:

@@ -18,6 +18,8 @@ from aionn.serve.core.datatypes import datatype_of
 from tests.support import models
 from tests.support.echo import tensor_type, typed_model
 
+INFER = "/v2/models/m/infer"
+
 
 def client_of(app, **options):
     return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test", **options)

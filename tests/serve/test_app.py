@@ -18,6 +18,7 @@ import aionn
 from aionn.serve import Limits, create_app
 from aionn.testing import FakeDevice
 from tests.serve.helpers import (
+    INFER,
     binary_request,
     client_of,
     data_of,
@@ -30,8 +31,6 @@ from tests.serve.helpers import (
 )
 from tests.support import models
 from tests.support.echo import tensor_type, typed_model
-
-INFER = "/v2/models/m/infer"
 
 
 @pytest.fixture

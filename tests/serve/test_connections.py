@@ -15,6 +15,7 @@ import tritonclient.grpc.aio as triton_aio
 from tritonclient.utils import InferenceServerException
 
 from tests.serve.helpers import (
+    INFER,
     count_to,
     data_of,
     given,
@@ -28,8 +29,6 @@ from tests.serve.helpers import (
     x_is,
 )
 from tests.support import models, until
-
-INFER = "/v2/models/m/infer"
 
 
 @pytest.fixture(scope="module")

@@ -17,6 +17,7 @@ import aionn
 from aionn.serve import Limits, create_app, error_response, http_status, while_connected
 from aionn.serve.core import admission
 from tests.serve.helpers import (
+    INFER,
     Connection,
     binary_request,
     client_of,
@@ -32,8 +33,6 @@ from tests.serve.helpers import (
 )
 from tests.support import models, until
 from tests.support.gate import gated, x
-
-INFER = "/v2/models/m/infer"
 
 
 async def test_a_disconnection_cancels_running_and_queued_work():

@@ -9,10 +9,9 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from aionn.serve import create_app
-from tests.serve.helpers import client_of, data_of, scaler, x_is
+from tests.serve.helpers import INFER, client_of, data_of, scaler, x_is
 
 TRACE, SPAN = "4b" * 16, "0f" * 8
-INFER = "/v2/models/m/infer"
 
 
 @pytest.mark.parametrize(

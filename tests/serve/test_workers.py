@@ -9,6 +9,7 @@ import pytest
 import tritonclient.grpc as triton
 
 from tests.serve.helpers import (
+    INFER,
     count_to,
     data_of,
     given,
@@ -21,8 +22,6 @@ from tests.serve.helpers import (
     x_is,
 )
 from tests.support import models, until
-
-INFER = "/v2/models/m/infer"
 
 
 def workers_of(server):

@@ -6,7 +6,6 @@ import contextlib
 import logging
 import os
 import socket
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import aionn
@@ -49,19 +48,14 @@ class Ports:
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    with _explained(host, port), contextlib.ExitStack() as stack:
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        held = stack.enter_context(socket.socket(family))
-        # Connections of an earlier server may linger. On Windows this would share the port with a live one.
-        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name != "nt")
-        held.bind(address)
+    with contextlib.ExitStack() as stack:
+        try:
+            family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+            held = stack.enter_context(socket.socket(family))
+            # An earlier server's connections may linger. On Windows this would share a live one's port.
+            held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name != "nt")
+            held.bind(address)
+        except (OSError, UnicodeError) as error:
+            raise aionn.BadDataError(f"cannot listen on {host!r}, port {port}: {error}") from error
         stack.pop_all()
         return held
-
-
-@contextlib.contextmanager
-def _explained(host: str, port: int) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, UnicodeError) as error:
-        raise aionn.BadDataError(f"cannot listen on {host!r}, port {port}: {error}") from error

@@ -15,9 +15,6 @@ class Settings:
     """`engine` and `limits` are those of each worker."""
 
     models: Sequence[str]
-    host: str
-    port: int
-    grpc_port: int | None
     workers: int
     token: str | None
     engine: Mapping[str, Any]

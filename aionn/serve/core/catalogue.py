@@ -8,6 +8,10 @@ from aionn.serve.core.failures import RequestError, quoted
 from aionn.serve.core.served import Served
 
 
+def no_such_model(name: str) -> RequestError:
+    return RequestError(404, f"there is no model {quoted(name)}. /v2/repository/index lists them.")
+
+
 class Catalogue:
     """`problems` has, by name and version, why a model was not loaded. The version "" stands for all."""
 
@@ -24,7 +28,7 @@ class Catalogue:
             for (other, _), problem in self.problems.items():
                 if other == name:
                     raise RequestError(404, f"model {name!r} is not loaded: {problem}")
-            raise RequestError(404, f"there is no model {quoted(name)}. /v2/repository/index lists them.")
+            raise no_such_model(name)
         return versions
 
     def find(self, name: str, version: str | None) -> Served:

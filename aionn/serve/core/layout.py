@@ -12,6 +12,7 @@ from aionn import AionnError, BadDataError
 from aionn.graph import weight_files_of
 from aionn.serve.core.config import MODEL_FILE, NO_CONFIG, ModelConfig
 from aionn.serve.core.pbtxt import CONFIG_FILE, read_config
+from aionn.text.source import MODEL_FILES
 
 _TEXT_SUFFIXES = (".jinja", ".json", ".md", ".onnx", ".safetensors")
 
@@ -144,7 +145,7 @@ def _read_text_folder(folder: Path) -> Found | None:
 
 
 def model_of_text(folder: Path) -> Path | None:
-    return next(filter(Path.is_file, [folder / MODEL_FILE, folder / "onnx" / MODEL_FILE]), None)
+    return next(filter(Path.is_file, (folder / name for name in MODEL_FILES)), None)
 
 
 def text_files(folder: Path) -> tuple[Path, ...]:

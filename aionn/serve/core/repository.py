@@ -14,8 +14,9 @@ import anyio.to_thread
 
 import aionn
 from aionn.devices import IsolatedDevice
+from aionn.serve.core.catalogue import no_such_model
 from aionn.serve.core.config import ModelConfig
-from aionn.serve.core.failures import RequestError, message_of, quoted
+from aionn.serve.core.failures import message_of
 from aionn.serve.core.layout import Found, find_models, fingerprint, model_of_text, text_files
 from aionn.serve.core.served import Servable, Served, check_name
 from aionn.serve.core.server import Server
@@ -91,7 +92,7 @@ class Repository:
         """It stays so until it is asked for by name."""
         async with self._changing:
             if name not in self._names():
-                raise RequestError(404, f"there is no model {quoted(name)}. /v2/repository/index lists them.")
+                raise no_such_model(name)
             await self._update(name, [])
             self._unloaded.add(name)
             self._catalogue.problems[name, ""] = _UNLOADED

@@ -23,7 +23,7 @@ from aionn.serve.core.request import STRING_BYTES, Request
 from aionn.serve.core.sequences import Sequences
 from aionn.serve.core.signature import Signature
 from aionn.telemetry import log
-from aionn.text import Chat, Embedder, Reranker
+from aionn.text import Chat
 from aionn.text.kinds import TextModel
 
 Servable: TypeAlias = CompiledModel | TextModel
@@ -61,7 +61,7 @@ class Served:
         self, name: str, version: int, given: Servable, limits: Limits, config: ModelConfig = NO_CONFIG
     ) -> None:
         check_name(name, version)
-        if not isinstance(given, CompiledModel | Embedder | Reranker | Chat):
+        if not isinstance(given, Servable):
             raise BadDataError(
                 f"{name!r} must be from `await aionn.load(...)` or aionn.text, not {quoted(given)}"
             )

@@ -29,7 +29,7 @@ _FAILURE_HEADERS = {
 
 @dataclass(slots=True)
 class HttpRequest:
-    """`body` is inflated. Only a request to a route that does work has a `ticket`."""
+    """`body` is inflated."""
 
     root_path: str
     headers: dict[bytes, bytes]

@@ -22,14 +22,11 @@ _EVENTS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-cont
 
 def sampling_of(request: schema.GenerationRequest) -> dict[str, Any]:
     """With OpenAI's defaults."""
+    temperature = 1.0 if request.temperature is None else request.temperature
     return {
         "max_tokens": getattr(request, "max_completion_tokens", None) or request.max_tokens,
         # A `top_p` of 0 leaves only the likeliest token.
-        "temperature": 0.0
-        if request.top_p == 0
-        else 1.0
-        if request.temperature is None
-        else request.temperature,
+        "temperature": 0.0 if request.top_p == 0 else temperature,
         "top_p": request.top_p or 1.0,
         "top_k": request.top_k or 0,
         "seed": None if request.seed is None else request.seed % 2**64,

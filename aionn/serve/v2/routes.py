@@ -68,7 +68,7 @@ class V2:
         began, server, ticket = perf_counter(), self._server, http.ticket
         header = http.headers.get(b"inference-header-content-length")
         json_length = None if header is None else read_length("Inference-Header-Content-Length", header)
-        with self._catalogue.find(http.path["name"], http.path.get("version")) as served:
+        with self._find(http) as served:
             request = await server.pacer.finish(
                 parse_request(http.body, json_length, served.signature, ticket)
             )
